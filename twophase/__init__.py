@@ -1,0 +1,1 @@
+"""Design and analysis of two-phase studies."""

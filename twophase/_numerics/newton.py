@@ -1,0 +1,139 @@
+"""The Newton driver that every likelihood is maximised with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+from scipy.linalg import lapack
+
+from twophase._numerics.arrays import Bools, Floats
+
+_MAX_HALVINGS = 40
+_NEGLIGIBLE_EIGENVALUE = 1e-13
+_DIVERGING_STEP = 1e-3
+
+
+class LocalModel(Protocol):
+    """An objective at one point: its value, its gradient, and the step that it proposes."""
+
+    @property
+    def value(self) -> float:
+        """The objective; not finite where it cannot be evaluated."""
+
+    @property
+    def score(self) -> Floats:
+        """The gradient."""
+
+    def step(self) -> Floats:
+        """Return the score premultiplied by the inverse information, or an approximation of it."""
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """A log-likelihood at one point, with its score (p) and dense information (p-by-p)."""
+
+    value: float
+    score: Floats
+    information: Floats
+
+    def step(self) -> Floats:
+        """Return Newton's step."""
+        return solve_information(self.information, self.score)
+
+
+Local = TypeVar("Local", bound=LocalModel)
+
+
+@dataclass(frozen=True)
+class Maximum(Generic[Local]):
+    """Where the driver stopped, the objective there, and the step that it would have taken next."""
+
+    params: Floats
+    at: Local
+    remaining_step: Floats
+    iterations: int
+    converged: bool
+
+    @property
+    def diverging(self) -> Bools:
+        """Flag the parameters that run to infinity, given covariates scaled to unit spread.
+
+        A monotone likelihood flattens, so the decrement vanishes while the steps stay large.
+        """
+        return (np.abs(self.remaining_step) > _DIVERGING_STEP) & self.converged
+
+
+def solve_information(information: Floats, right: Floats) -> Floats:
+    """Solve with a symmetric matrix; where it is not positive definite, keep the direction uphill."""
+    if not information.size:
+        return np.zeros_like(right)
+    _, solution, failed = lapack.dposv(information, right)
+    if not failed:
+        return np.asarray(solution)
+    eigenvalues, vectors = np.linalg.eigh(information)
+    sizes = np.abs(eigenvalues)
+    sizes = np.maximum(sizes, _NEGLIGIBLE_EIGENVALUE * (sizes.max() or 1.0))
+    return np.asarray((vectors / sizes) @ (vectors.T @ right))
+
+
+def invert_information(information: Floats) -> Floats:
+    """Invert an information matrix."""
+    inverse = solve_information(information, np.eye(len(information)))
+    return (inverse + inverse.T) / 2
+
+
+def maximize(
+    objective: Callable[[Floats], Local],
+    start: Floats,
+    *,
+    maxiter: int = 100,
+    tol: float = 1e-9,
+    max_step: float = np.inf,
+) -> Maximum[Local]:
+    """Maximise by Newton's method with step halving.
+
+    Convergence is judged on the Newton decrement, score' step, which is the squared distance to
+    the maximum in standard errors. One more step follows the first decrement below ``tol``,
+    unless that decrement is already ten thousand times smaller. No step moves a parameter by
+    more than ``max_step``.
+    """
+    params = np.array(start, dtype=np.float64)
+    with np.errstate(all="ignore"):  # a trial point may overflow; it is then rejected
+        current = objective(params)
+        if not _is_finite(current):
+            raise ValueError("The likelihood is not finite at the starting values.")
+        was_close = False
+        for iteration in range(maxiter + 1):
+            step = current.step()
+            decrement = float(current.score @ step)
+            close = abs(decrement) < tol
+            if close and (was_close or abs(decrement) < tol * 1e-4):
+                return Maximum(params, current, step, iteration, converged=True)
+            was_close = close
+            if iteration == maxiter:
+                break
+            length = min(1.0, max_step / np.abs(step).max())
+            accepted = _line_search(objective, params, current.value, length * step)
+            if accepted is None:
+                break
+            params, current = accepted
+    return Maximum(params, current, step, iteration, converged=close)
+
+
+def _is_finite(local: LocalModel) -> bool:
+    return bool(np.isfinite(local.value) and np.isfinite(local.score).all())
+
+
+def _line_search(
+    objective: Callable[[Floats], Local], params: Floats, value: float, step: Floats
+) -> tuple[Floats, Local] | None:
+    rounding = 1e-12 * (1.0 + abs(value))
+    for _ in range(_MAX_HALVINGS):
+        trial = objective(params + step)
+        if _is_finite(trial) and trial.value >= value - rounding:
+            return params + step, trial
+        step = step / 2
+    return None

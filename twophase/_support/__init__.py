@@ -1,0 +1,1 @@
+"""Warning classes, parallel runs, plot axes, tables and files."""

@@ -1,0 +1,1 @@
+"""Regression models for two-phase data."""
