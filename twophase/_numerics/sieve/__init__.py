@@ -1,0 +1,1 @@
+"""Semiparametric maximum likelihood for two-phase data."""

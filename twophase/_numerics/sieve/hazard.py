@@ -1,0 +1,142 @@
+"""The baseline hazard as a parameter, and its block of the information.
+
+In terms of the cumulative hazard at the event times the block is tridiagonal, except for one entry
+for each unmeasured subject who entered late.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+
+from twophase._numerics.arrays import Bools, Floats, Ints
+
+_SOLVE_TOLERANCE = 1e-20  # on squared residuals
+_MAX_SOLVE_STEPS = 200
+
+
+@dataclass(frozen=True)
+class HazardGrid:
+    """The event times of each stratum, end to end, and the run of them that each subject saw.
+
+    Subject i is at risk at the times numbered ``first[i]`` up to but excluding ``stop[i]``.
+    """
+
+    events: Floats  # the count at each time
+    first: Ints
+    stop: Ints
+    opens_stratum: Bools  # whether a time is its stratum's first
+
+    def exposure(self, jumps: Floats) -> Floats:
+        """Sum the jumps over each subject's follow-up."""
+        running = np.concatenate([[0.0], np.cumsum(jumps)])
+        return running[self.stop] - running[self.first]
+
+    def at_risk(self, values: Floats) -> Floats:
+        """Sum the subjects' values over each risk set."""
+        size = len(self.events) + 1
+        change = np.bincount(self.stop, values, size) - np.bincount(self.first, values, size)
+        return np.cumsum(change[:0:-1])[::-1]
+
+    def incidence(self) -> sparse.csc_array:
+        """Return the derivative of exposure in the strata's cumulative hazards (times by subjects)."""
+        exposed = self.stop > self.first
+        late = exposed & ~np.append(self.opens_stratum, True)[self.first]
+        present = np.column_stack([late, exposed])
+        times = np.column_stack([self.first, self.stop])[present] - 1
+        signs = np.broadcast_to([-1.0, 1.0], present.shape)[present]
+        starts = np.concatenate([[0], np.cumsum(present.sum(axis=1))])
+        return sparse.csc_array((signs, times, starts), shape=(len(self.events), len(exposed)))
+
+    def difference(self, cumulative: Floats) -> Floats:
+        """Turn the strata's cumulative hazards into jumps."""
+        return cumulative - np.concatenate([[0.0], cumulative[:-1]]) * ~self.opens_stratum
+
+    def following(self, values: Floats) -> Floats:
+        """Return the value at the stratum's next time, or zero after its last."""
+        return np.concatenate([(values * ~self.opens_stratum)[1:], [0.0]])
+
+
+@dataclass(frozen=True)
+class HazardInformation:
+    """The information on the cumulative hazards with all other parameters held fixed."""
+
+    diagonal: Floats
+    subdiagonal: Floats
+    remainder: sparse.csr_array | None  # subtracted from the tridiagonal part
+
+    @classmethod
+    def build(
+        cls, grid: HazardGrid, incidence: sparse.csc_array, complete: Floats, missing: Floats
+    ) -> HazardInformation:
+        """Combine the jumps' complete-data information with the subjects' missing information.
+
+        Far from the maximum the difference may not be positive, and the first is then used alone.
+        """
+        following = grid.following(complete)
+        diagonal, subdiagonal = complete + following, -following[:-1]
+        if incidence.nnz and incidence.data.min() < 0:
+            remainder = sparse.csr_array((incidence * missing) @ incidence.T)
+            return cls(diagonal, subdiagonal, remainder)
+        observed = cls(diagonal - incidence @ missing, subdiagonal, None)
+        return observed if observed._factor()[2] == 0 else cls(diagonal, subdiagonal, None)
+
+    def solve(self, right: Floats) -> Floats:
+        """Premultiply a matrix (times by columns) by the inverse."""
+        pivots, multipliers, _ = self._factor()
+
+        def solve_tridiagonal(columns: Floats) -> Floats:
+            return np.asarray(lapack.dpttrs(pivots, multipliers, columns)[0])
+
+        if self.remainder is None:
+            return solve_tridiagonal(right)
+        # Conjugate gradients, preconditioned by the tridiagonal part. `image` is that part times
+        # `direction`, which the recurrence gives without multiplying.
+        solution, residual, image = np.zeros_like(right), right.copy(), right.copy()
+        direction = solve_tridiagonal(residual)
+        size = initial = np.einsum("tc,tc->c", residual, direction)
+        for _ in range(_MAX_SOLVE_STEPS):
+            product = image - self.remainder @ direction
+            curvature = np.einsum("tc,tc->c", direction, product)
+            active = size > _SOLVE_TOLERANCE * initial
+            if (curvature[active] <= 0).any():
+                return solve_tridiagonal(right)
+            if not active.any():
+                break
+            length = np.divide(size, curvature, out=np.zeros_like(size), where=active)
+            solution += length * direction
+            residual -= length * product
+            smoothed = solve_tridiagonal(residual)
+            previous, size = size, np.einsum("tc,tc->c", residual, smoothed)
+            carry = np.divide(size, previous, out=np.zeros_like(size), where=active)
+            direction, image = smoothed + carry * direction, residual + carry * image
+        return solution
+
+    def _factor(self) -> tuple[Floats, Floats, int]:
+        # LAPACK's wrapper wants one subdiagonal entry even for a single time.
+        subdiagonal = self.subdiagonal if self.subdiagonal.size else np.zeros(1)
+        pivots, multipliers, failed = lapack.dpttrf(self.diagonal, subdiagonal)
+        return pivots, multipliers, failed
+
+
+@dataclass(frozen=True)
+class HazardEstimate:
+    """The fitted baseline hazard, and its covariance with everything else estimated.
+
+    The strata's cumulative hazards have covariance ``inverse(information) + loadings loadings'``,
+    and covariance ``loadings coefficient_loadings'`` with the coefficients.
+    """
+
+    jumps: Floats
+    information: HazardInformation
+    loadings: Floats
+    coefficient_loadings: Floats
+
+    def variance(self, on_cumulative: Floats, on_coefficients: Floats) -> Floats:
+        """Return the variances of the quantities whose gradients are the columns given."""
+        shared = self.loadings.T @ on_cumulative + self.coefficient_loadings.T @ on_coefficients
+        own = np.einsum("tc,tc->c", on_cumulative, self.information.solve(on_cumulative))
+        return np.asarray(own + np.einsum("dc,dc->c", shared, shared))
