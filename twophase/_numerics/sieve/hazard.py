@@ -7,12 +7,15 @@ for each unmeasured subject who entered late.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.intervals import Intervals
+from twophase._numerics.risk_sets import RiskSets, Slots
 
 _SOLVE_TOLERANCE = 1e-20  # on squared residuals
 _MAX_SOLVE_STEPS = 200
@@ -20,33 +23,46 @@ _MAX_SOLVE_STEPS = 200
 
 @dataclass(frozen=True)
 class HazardGrid:
-    """The event times of each stratum, end to end, and the run of them that each subject saw.
+    """The event times of each stratum, end to end, and the run of them that each subject saw."""
 
-    Subject i is at risk at the times numbered ``first[i]`` up to but excluding ``stop[i]``.
-    """
-
+    slots: Slots
     events: Floats  # the count at each time
-    first: Ints
-    stop: Ints
-    opens_stratum: Bools  # whether a time is its stratum's first
+    intervals: Intervals
+
+    @classmethod
+    def build(
+        cls, exit: Floats, event: Bools, entry: Floats | None = None, strata: Ints | None = None
+    ) -> HazardGrid:
+        """Find the event times, leaving the subjects in their order."""
+        sets = RiskSets.build(exit, event, entry, strata)
+        first, last = np.empty((2, len(exit)), dtype=np.intp)
+        first[sets.order], last[sets.order] = sets.intervals.first, sets.intervals.last
+        events = sets.sum_events(np.ones(len(sets.events)))
+        return cls(sets.slots, events, Intervals(first, last, len(events)))
+
+    @cached_property
+    def opens_stratum(self) -> Bools:
+        """Whether each time is its stratum's first."""
+        return np.diff(self.slots.strata, prepend=-1) != 0
 
     def exposure(self, jumps: Floats) -> Floats:
         """Sum the jumps over each subject's follow-up."""
-        running = np.concatenate([[0.0], np.cumsum(jumps)])
-        return running[self.stop] - running[self.first]
+        return self.intervals.integrals(jumps, exact=self.intervals.needs_exact(jumps))
 
     def at_risk(self, values: Floats) -> Floats:
-        """Sum the subjects' values over each risk set."""
-        size = len(self.events) + 1
-        change = np.bincount(self.stop, values, size) - np.bincount(self.first, values, size)
-        return np.cumsum(change[:0:-1])[::-1]
+        """Sum the subjects' positive values over each risk set."""
+        totals = self.intervals.totals(values)
+        if self.intervals.needs_exact(totals):
+            return self.intervals.totals(values, exact=True)
+        return totals
 
     def incidence(self) -> sparse.csc_array:
         """Return the derivative of exposure in the strata's cumulative hazards (times by subjects)."""
-        exposed = self.stop > self.first
-        late = exposed & ~np.append(self.opens_stratum, True)[self.first]
+        first, last = self.intervals.first, self.intervals.last
+        exposed = last > first
+        late = exposed & ~np.append(self.opens_stratum, True)[first]
         present = np.column_stack([late, exposed])
-        times = np.column_stack([self.first, self.stop])[present] - 1
+        times = np.column_stack([first, last])[present] - 1
         signs = np.broadcast_to([-1.0, 1.0], present.shape)[present]
         starts = np.concatenate([[0], np.cumsum(present.sum(axis=1))])
         return sparse.csc_array((signs, times, starts), shape=(len(self.events), len(exposed)))

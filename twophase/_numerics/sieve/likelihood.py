@@ -167,7 +167,7 @@ class SieveLikelihood:
         subjects = np.flatnonzero(self.problem.point < 0)
         functions = self.problem.basis.functions[:, subjects]
         order = np.lexsort(
-            functions if self.grid is None else [self.grid.stop[subjects], *functions]
+            functions if self.grid is None else [self.grid.intervals.last[subjects], *functions]
         )
         changes = np.flatnonzero(np.diff(functions[:, order], axis=1).any(axis=0)) + 1
         for group in np.split(subjects[order], changes):
@@ -221,7 +221,7 @@ class SieveLikelihood:
         dense_score = np.append(sums.score, sums.nuisance_score.sum()) @ self._to_terms
         hazard_score, hazard, jumps = np.empty(0), None, np.exp(params[self.hazard])
         if self.grid is not None:
-            fitted = -jumps * self.grid.at_risk(sums.nuisance_score)
+            fitted = jumps * self.grid.at_risk(-sums.nuisance_score)
             sums.value += self.grid.events @ params[self.hazard]
             hazard_score = self.grid.events - fitted
             # The two counts agree at the maximum, and their mean gives the better step before it.
