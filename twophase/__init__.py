@@ -1,1 +1,43 @@
-"""Design and analysis of two-phase studies."""
+"""Design and analysis of studies in which an expensive variable is measured on part of a cohort."""
+
+from twophase import datasets
+from twophase._support.storage import restore
+from twophase._support.warnings import (
+    BoundaryWarning,
+    ConvergenceWarning,
+    ExtrapolationWarning,
+    MissingDataWarning,
+    SeparationWarning,
+    TwoPhaseWarning,
+    WeightWarning,
+)
+from twophase.designs.base import Design, load_design
+from twophase.designs.bernoulli import Bernoulli
+from twophase.designs.case_cohort import CaseCohort
+from twophase.designs.stratified import Stratified
+from twophase.models.cox.model import CoxPH
+from twophase.models.cox.results import CoxPHResults
+from twophase.models.results import Results, load_results
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Bernoulli",
+    "BoundaryWarning",
+    "CaseCohort",
+    "ConvergenceWarning",
+    "CoxPH",
+    "CoxPHResults",
+    "Design",
+    "ExtrapolationWarning",
+    "MissingDataWarning",
+    "Results",
+    "SeparationWarning",
+    "Stratified",
+    "TwoPhaseWarning",
+    "WeightWarning",
+    "datasets",
+    "load_design",
+    "load_results",
+    "restore",
+]

@@ -14,6 +14,7 @@ from twophase._numerics.arrays import Bools, Floats
 _MAX_HALVINGS = 40
 _NEGLIGIBLE_EIGENVALUE = 1e-13
 _DIVERGING_STEP = 1e-3
+_FAR_OUT = 20.0
 
 
 class LocalModel(Protocol):
@@ -63,7 +64,8 @@ class Maximum(Generic[Local]):
 
         A monotone likelihood flattens, so the decrement vanishes while the steps stay large.
         """
-        return (np.abs(self.remaining_step) > _DIVERGING_STEP) & self.converged
+        stopped_far_out = np.abs(self.params) > _FAR_OUT
+        return (np.abs(self.remaining_step) > _DIVERGING_STEP) & (self.converged | stopped_far_out)
 
 
 def solve_information(information: Floats, right: Floats) -> Floats:

@@ -1,0 +1,139 @@
+"""Which subject each row of a frame belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from twophase._inputs.columns import Column, blank_rows, check_frame, get_column, refuse_rows
+from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
+from twophase._support.messages import counted, some
+from twophase._support.storage import Stored
+
+
+def column_name(data: pd.DataFrame, spec: Column) -> Hashable | None:
+    """Return the name of the column that an argument is, or None if it was computed."""
+    if isinstance(spec, pd.Series):
+        is_column = spec.name in data.columns and spec.equals(data[spec.name])
+        return spec.name if is_column else None
+    return spec if isinstance(spec, Hashable) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Subjects(Stored):
+    """The subjects of a frame, numbered in order of appearance.
+
+    Attributes
+    ----------
+    index : the frame's index.
+    ids : each subject's id; the index labels where no id was given.
+    of_row : each row's subject number, or -1 for a wholly empty row.
+    id_name : the column that holds the ids, if one does.
+    """
+
+    index: pd.Index
+    ids: pd.Index
+    of_row: Ints
+    id_name: Hashable | None
+
+    @classmethod
+    def read(cls, data: pd.DataFrame, id: Column | None) -> Subjects:
+        """Read the subjects. With no ``id``, every row is one."""
+        check_frame(data)
+        blank = blank_rows(data)
+        filled = ~blank if blank.any() else slice(None)
+        name = None
+        if id is None:
+            ids = data.index[filled]
+            numbers = np.arange(len(ids))
+        else:
+            name = column_name(data, id)
+            numbers, ids = _number_ids(get_column(data, id, "id").iloc[filled])
+        of_row = np.full(len(data), -1, dtype=np.intp)
+        of_row[filled] = numbers
+        return cls(data.index, ids, of_row, name)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def rows(self) -> Ints:
+        """The positions of the rows that are not wholly empty."""
+        return np.flatnonzero(self.of_row >= 0)
+
+    @cached_property
+    def codes(self) -> Ints:
+        """The subject number of each of ``rows``."""
+        return self.of_row[self.rows]
+
+    @property
+    def one_row_each(self) -> bool:
+        """Whether no subject has several rows."""
+        return len(self.rows) == len(self)
+
+    def column(self, data: pd.DataFrame, spec: Column, role: str) -> pd.Series:
+        """Return a column without the wholly empty rows."""
+        column = get_column(data, spec, role)
+        return column if len(self.rows) == len(column) else column.take(self.rows)
+
+    def constant(self, values: Any, name: Hashable) -> Any:
+        """Return each subject's value of something that is the same in all its ``rows``."""
+        if self.one_row_each:
+            return values
+        own = values[group_representatives(self.codes, len(self))]
+        repeated = own[self.codes]
+        varies = (repeated != values) & ~(pd.isna(repeated) & pd.isna(values))
+        if varies.any():
+            raise ValueError(
+                f"{name!r} must be the same in all the rows of a subject, but varies for "
+                f"{self.describe(np.unique(self.codes[varies]))}."
+            )
+        return own
+
+    def reduce(self, values: Any, how: np.ufunc) -> Any:
+        """Combine each subject's ``rows`` by ``np.maximum`` or ``np.minimum``."""
+        if self.one_row_each:
+            return values
+        combined = values[group_representatives(self.codes, len(self))]
+        how.at(combined, self.codes, values)
+        return combined
+
+    def expand(self, values: Any, fill: Any, name: str) -> pd.Series:
+        """Spread a value per subject over the frame's rows."""
+        return pd.Series(np.append(values, fill)[self.of_row], index=self.index, name=name)
+
+    def describe(self, chosen: Ints | Bools) -> str:
+        """Count and name some subjects in a message."""
+        ids = self.ids[chosen]
+        return f"{counted(len(ids), 'subject')} ({self.id_name or 'index'} {some(ids)})"
+
+    def id_order(self) -> Ints:
+        """Return the subject numbers in the order of their ids, whatever the order of the rows."""
+        if self.ids.is_monotonic_increasing:
+            return np.arange(len(self))
+        return np.argsort(self.ids.factorize(sort=True)[0])
+
+    def uniforms(self, rng: np.random.Generator) -> Floats:
+        """Draw a number for each subject, such that shuffling the rows does not change a sample."""
+        numbers = np.empty(len(self))
+        numbers[self.id_order()] = rng.random(len(self))
+        return numbers
+
+
+def _number_ids(column: pd.Series) -> tuple[Ints, pd.Index]:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(object).infer_objects()
+    if column.dtype.kind in "OU" and pd.api.types.infer_dtype(column) == "string":
+        column = column.str.strip()
+        column = column.mask(column == "")
+    refuse_rows(column.isna().to_numpy(), column, "is missing", "Every row needs an id.")
+    ids = pd.Index(column)
+    if ids.is_monotonic_increasing and ids.is_unique:  # spares a hash table
+        return np.arange(len(ids)), ids
+    numbers, ids = ids.factorize()
+    return numbers, ids.rename(column.name)

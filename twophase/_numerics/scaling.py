@@ -1,0 +1,56 @@
+"""Covariates on a common scale, and the search for columns that say nothing new."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from twophase._numerics.arrays import Floats, Ints
+
+_CONSTANT = 1e-13  # spread, as a share of the size of the values
+_DEPENDENT = 1e-11  # what a column adds to the earlier ones, as a share of its sum of squares
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Each covariate's centre and spread."""
+
+    center: Floats
+    spread: Floats
+
+
+def standardize(
+    x: Floats, order: Ints | None = None, *, center: bool = True
+) -> tuple[Floats, Scaling]:
+    """Return a centred and scaled copy of p-by-n covariates, in ``order``; constants become 0."""
+    scaled = np.array(x, order="C") if order is None else x.take(order, axis=1)
+    size = scaled.shape[1]
+    means = scaled.sum(axis=1) / size * center
+    scaled -= means[:, None]
+    spread = np.sqrt(np.einsum("ij,ij->i", scaled, scaled) / size)
+    constant = spread <= _CONSTANT * np.abs(means)
+    spread[constant] = 1.0
+    scaled *= (~constant / spread)[:, None]
+    return scaled, Scaling(means, spread)
+
+
+def first_dependent(information: Floats, size: float) -> tuple[int, Ints] | None:
+    """Find the first column that earlier ones determine, and which those are.
+
+    ``information`` is of standardized covariates, and ``size`` is the order of magnitude of its
+    diagonal, such as the number of events. No earlier columns means that the column is constant.
+    """
+    if not information.size:
+        return None
+    factor, failed_at = lapack.dpotrf(information)
+    pivots = np.diag(factor)[: failed_at - 1 if failed_at else None] ** 2
+    small = np.flatnonzero(pivots < _DEPENDENT * size)
+    if not (len(small) or failed_at):
+        return None
+    column = int(small[0]) if len(small) else failed_at - 1
+    if information[column, column] < _DEPENDENT * size:
+        return column, np.zeros(0, dtype=np.intp)
+    slopes = np.linalg.solve(information[:column, :column], information[:column, column])
+    return column, np.flatnonzero(np.abs(slopes) > 1e-5 * np.abs(slopes).max())

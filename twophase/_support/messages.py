@@ -1,0 +1,51 @@
+"""Pieces of error messages, and checks of scalar arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from itertools import islice
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+_SHOWN = 5
+
+
+def some(values: Collection[Any]) -> str:
+    """List the first few values, and say how many more there are."""
+    shown = ", ".join(repr(_builtin(value)) for value in islice(values, _SHOWN))
+    return shown if len(values) <= _SHOWN else f"{shown} and {len(values) - _SHOWN:,} more"
+
+
+def counted(count: float, noun: str) -> str:
+    """Write a count with its noun: ``1 row``, ``2,000 rows``."""
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+
+
+def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    """Refuse a value that is not among the choices."""
+    choices = list(choices)
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Return a whole number that is at least ``minimum``."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and float(value).is_integer() and value >= minimum):
+        raise ValueError(
+            f"{name} must be a whole number, {minimum} or more; got {_builtin(value)!r}."
+        )
+    return int(value)
+
+
+def check_alpha(alpha: float) -> float:
+    """Return a significance level that is strictly between 0 and 1."""
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha must be between 0 and 1, as 0.05 is; got {alpha!r}.")
+    return alpha
+
+
+def _builtin(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,1 @@
+"""Designs: how the measured subjects were chosen, and the variance that follows."""

@@ -1,0 +1,314 @@
+"""What every design offers: weights, the variance of any estimator, replicates and saving."""
+
+from __future__ import annotations
+
+import json
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from twophase._inputs.subjects import Subjects
+from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
+from twophase._support.messages import counted
+from twophase._support.parallel import Seed
+from twophase._support.report import Contents, Report
+from twophase._support.storage import Stored, restore, to_json, write_atomically
+from twophase.designs.cohort import Cohort
+
+MAX_COHORT = 100_000_000
+
+
+class PhaseCovariances(NamedTuple):
+    """The cohort's own variance, and what sampling from it adds."""
+
+    phase_one: Any
+    phase_two: Any
+
+
+@dataclass(frozen=True)
+class Replicate:
+    """One bootstrap replicate.
+
+    Attributes
+    ----------
+    multiplicity : how often each subject of the cohort was drawn; unlisted subjects come last.
+    weights : the weight of each sampled subject, multiplicity included.
+    """
+
+    multiplicity: Floats
+    weights: Floats
+
+
+def draw_multiplicity(size: int, rng: np.random.Generator) -> Floats:
+    """Resample ``size`` subjects with replacement, and count each."""
+    return np.bincount(rng.integers(size, size=size), minlength=size).astype(np.float64)
+
+
+class Design(Stored, ABC):
+    """How the measured subjects were chosen from the cohort.
+
+    Attributes
+    ----------
+    cohort_size : int
+        The number of subjects in the cohort, listed in the data or not.
+    notes : list of str
+        What the summaries of this design, and of fits on it, must say.
+    """
+
+    valid_estimators: ClassVar[str] = "CoxPH and GLM with their default, weighted estimator"
+
+    def __init__(
+        self,
+        cohort: Cohort,
+        is_sampled: Bools,
+        inclusion: Floats,
+        *,
+        cohort_size: int | None = None,
+        selected_on: dict[str, Any] | None = None,
+        outcome_names: tuple[str, ...] = (),
+    ) -> None:
+        """Take a value per subject: whether sampled, with what probability, and on what basis.
+
+        ``selected_on`` holds the variables that selection depended on, other than the outcome,
+        whose columns are named in ``outcome_names``.
+        """
+        if not is_sampled.any():
+            raise ValueError("No subject is sampled.")
+        self.cohort = cohort
+        self.is_sampled = is_sampled
+        self.inclusion = inclusion
+        self.cohort_size = len(is_sampled) if cohort_size is None else cohort_size
+        self.selected_on = selected_on or {}
+        self.outcome_names = outcome_names
+        self.notes: list[str] = []
+
+    def __repr__(self) -> str:
+        return f"<{self.description}: {self.sample_size:,} of {self.cohort_size:,} subjects>"
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The design in a few words."""
+
+    @abstractmethod
+    def phase_two(self, influence: Floats) -> Floats:
+        """Return M u, where u' M u is the phase-two variance of influence values u.
+
+        Both arrays have a row per sampled subject. As an operator the variance costs O(n) a
+        column, and gives covariances between any two sets of estimates.
+        """
+
+    def phase_one(self, influence: Floats) -> Floats:
+        """Return M u, where u' M u is the variance that the whole cohort would have had."""
+        return self.sample_weights[:, None] * influence
+
+    def both_phases(self, influence: Floats) -> Floats:
+        """Return M u, where u' M u is the total variance."""
+        return self.phase_one(influence) + self.phase_two(influence)
+
+    def replicate(self, rng: np.random.Generator) -> Replicate:
+        """Resample the cohort, and weight the result as this design would."""
+        multiplicity = draw_multiplicity(self.cohort_size, rng)
+        return Replicate(multiplicity, self.reweight(multiplicity))
+
+    def reweight(self, multiplicity: Floats) -> Floats:
+        """Return the sampled subjects' weights in a resampled cohort; known ones stay as they are."""
+        return multiplicity[self.sample] * self.sample_weights
+
+    def require_weights(self) -> None:
+        """Refuse weighting if some subjects could not have been sampled, by construction."""
+        if (self.inclusion == 0).any():
+            raise ValueError(
+                f"Weights cannot represent the cohort: the design gives "
+                f"{self.subjects.describe(self.inclusion == 0)} no chance of selection. Use an "
+                "estimator that models everyone: SieveCoxPH, SieveGLM or MultipleImputation."
+            )
+
+    def require_subcohort(self, who: str, members: Ints, is_case: Bools) -> Any:
+        """Return the subcohort as a design, if ``is_case`` of those in ``sample[members]`` fits."""
+        self.refuse(who, "a CaseCohort design that is neither calibrated nor adjusted")
+
+    def refuse(self, who: str, need: str) -> NoReturn:
+        """Raise the error for an estimator that needs something that this design lacks."""
+        raise ValueError(
+            f"{who} needs {need}. Valid for this design ({self.description}): "
+            f"{self.valid_estimators}."
+        )
+
+    @property
+    def subjects(self) -> Subjects:
+        """The subjects that the design lists."""
+        return self.cohort.subjects
+
+    @cached_property
+    def sample(self) -> Ints:
+        """The sampled subjects' numbers, in the order that influence values have."""
+        return np.flatnonzero(self.is_sampled)
+
+    @cached_property
+    def sample_weights(self) -> Floats:
+        """The sampled subjects' weights."""
+        return 1 / self.inclusion[self.sample]
+
+    @property
+    def sample_size(self) -> int:
+        """The number of sampled subjects."""
+        return len(self.sample)
+
+    @property
+    def effective_sample_size(self) -> float:
+        """Kish's effective sample size: the squared sum of the weights over their sum of squares."""
+        weights = self.sample_weights
+        return float(weights.sum() ** 2 / (weights @ weights))
+
+    @property
+    def selection_variables(self) -> list[str]:
+        """The names of the variables that selection depended on."""
+        return list(dict.fromkeys([*self.outcome_names, *self.selected_on]))
+
+    @property
+    def sampled(self) -> pd.Series:
+        """Whether each row's subject is sampled, indexed like the data."""
+        return self.subjects.expand(self.is_sampled, False, "sampled")
+
+    @property
+    def probabilities(self) -> pd.Series:
+        """Each row's probability of being sampled, indexed like the data."""
+        return self.subjects.expand(self.inclusion, np.nan, "probability")
+
+    @property
+    def weights(self) -> pd.Series:
+        """Each row's weight, 0 if it is not sampled, indexed like the data."""
+        return self.subjects.expand(self._for_everyone(self.sample_weights), 0.0, "weight")
+
+    def resample(self, rng: Seed = None) -> pd.Series:
+        """Return the weights of one bootstrap replicate, indexed like the data.
+
+        The cohort's subjects are resampled, and weights that depend on counts are recomputed.
+        """
+        weights = self.replicate(np.random.default_rng(rng)).weights
+        return self.subjects.expand(self._for_everyone(weights), 0.0, "weight")
+
+    def _for_everyone(self, values: Floats) -> Floats:
+        spread = np.zeros(len(self.subjects))
+        spread[self.sample] = values
+        return spread
+
+    def covariance(self, influence: ArrayLike | pd.Series | pd.DataFrame) -> Any:
+        """Return the covariance matrix of estimates, from their influence values.
+
+        Parameters
+        ----------
+        influence : Series, DataFrame or array
+            Unweighted influence values, a column per estimate: the estimate's error is about
+            their weighted sum. Pandas objects are aligned by index. An array has a row for each
+            row of the data, each subject or each sampled subject. Unsampled rows are ignored.
+        """
+        phase_one, phase_two = self.covariance_by_phase(influence)
+        return phase_one + phase_two
+
+    def covariance_by_phase(
+        self, influence: ArrayLike | pd.Series | pd.DataFrame
+    ) -> PhaseCovariances:
+        """Return ``covariance(influence)`` split into ``phase_one`` and ``phase_two``."""
+        self.require_weights()
+        values = self._per_sampled_subject(influence)
+        parts = [values.T @ phase(values) for phase in (self.phase_one, self.phase_two)]
+        if isinstance(influence, pd.DataFrame):
+            parts = [pd.DataFrame(part, influence.columns, influence.columns) for part in parts]
+        return PhaseCovariances(*parts)
+
+    def _per_sampled_subject(self, influence: Any) -> Floats:
+        subjects = self.subjects
+        by_index = isinstance(influence, (pd.Series, pd.DataFrame))
+        if by_index and not influence.index.equals(subjects.index):
+            influence = influence.reindex(subjects.index)
+        values = np.asarray(influence, dtype=np.float64)
+        values = values.reshape(len(values), -1)
+        if len(values) == len(subjects.index):
+            values = group_sums(subjects.codes, values[subjects.rows], len(subjects))
+        if len(values) == len(subjects):
+            values = values[self.sample]
+        if len(values) != self.sample_size:
+            raise ValueError(
+                f"influence has {counted(len(values), 'row')}; the design has "
+                f"{counted(len(subjects), 'subject')}, of whom {self.sample_size:,} are sampled."
+            )
+        unknown = ~np.isfinite(values).all(axis=1)
+        if unknown.any():
+            who = subjects.describe(self.sample[unknown])
+            raise ValueError(f"influence is missing or infinite for the sampled {who}.")
+        return values
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return a row per subject: id, design variables, ``sampled``, ``probability``, ``weight``."""
+        ids = self.subjects.ids
+        columns: dict[Any, Any] = {
+            self.subjects.id_name or "id": ids.to_flat_index(),
+            **self.selected_on,
+            **self._own_columns(),
+            "sampled": self.is_sampled,
+            "probability": self.inclusion,
+            "weight": self._for_everyone(self.sample_weights),
+        }
+        one_row_each = self.subjects.one_row_each
+        return pd.DataFrame(
+            columns, self.subjects.index[self.subjects.rows] if one_row_each else None
+        )
+
+    def _own_columns(self) -> dict[str, Any]:
+        """Return further columns for ``to_frame``."""
+        return {}
+
+    def summary(self) -> Report:
+        """Return the counts, sampling fractions, range of weights and effective sample size."""
+        weights = self.sample_weights
+        facts = {
+            "Cohort": self.cohort_size,
+            **self._own_facts(),
+            "Sampled": f"{self.sample_size:,} ({self.sample_size / self.cohort_size:.1%})",
+            "Weights": f"{weights.min():,.2f} to {weights.max():,.2f}",
+            "Sum of weights": f"{weights.sum():,.1f}",
+            "Effective sample size": f"{self.effective_sample_size:,.1f}",
+        }
+        title = self.description[0].upper() + self.description[1:]
+        return Report(Contents(title, facts, self._own_tables(), self.notes))
+
+    def _own_facts(self) -> dict[str, Any]:
+        """Return further lines for the top of the summary."""
+        return {}
+
+    def _own_tables(self) -> list[pd.DataFrame]:
+        """Return the summary's tables."""
+        return []
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the design as JSON, for ``load_design``. The file holds ids and design variables."""
+        if self.subjects.id_name is None:
+            raise ValueError(
+                "Saving needs a design with id= naming a column, since an index does not survive "
+                "a merge."
+            )
+        write_atomically(path, to_json(self).encode())
+
+
+def load_design(path: str | os.PathLike[str]) -> Design:
+    """Reopen a design that was written by ``design.save(path)``.
+
+    Models check that their data still lines up with it: the same ids, with the same values in
+    the columns that the design was made from.
+    """
+    try:
+        design = restore(json.loads(Path(path).read_bytes()))
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
+        raise ValueError(f"{path} is not a saved design, or is damaged ({error}).") from error
+    if not isinstance(design, Design):
+        raise ValueError(f"{path} does not hold a design.")
+    return design

@@ -1,0 +1,223 @@
+"""The rows of a user's data that enter an analysis, matched to the design's subjects."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from twophase._inputs.columns import Column, Groups, as_indicator
+from twophase._inputs.rows import Rows
+from twophase._inputs.subjects import Subjects
+from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
+from twophase._support.messages import counted, some
+from twophase._support.storage import Stored
+from twophase._support.warnings import MissingDataWarning, warn
+from twophase.designs.base import Design, Replicate, draw_multiplicity
+
+
+@dataclass(frozen=True, eq=False)
+class Sample(Stored):
+    """The analysed rows, and the subjects that influence values are given for.
+
+    Under a design those subjects are all of ``design.sample``, in that order. One who has no row
+    here, as after ``subset=``, has no influence and still counts in the variance.
+
+    Attributes
+    ----------
+    index : the index of the user's whole frame.
+    rows : the positions of the analysed rows in it.
+    subjects : each analysed row's subject, as a position in ``ids``.
+    """
+
+    design: Design | None
+    index: pd.Index
+    rows: Ints
+    subjects: Ints
+    ids: pd.Index
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def select(
+        cls,
+        data: pd.DataFrame,
+        design: Design | None,
+        *,
+        id: Column | None = None,
+        subset: Column | None = None,
+        several_rows: bool = False,
+    ) -> Sample:
+        """Find the sampled rows. Unless ``several_rows``, a subject with two is an error."""
+        _check_design(design)
+        if design is None:
+            found = Subjects.read(data, id)
+            sample = cls(None, data.index, found.rows, found.codes, found.ids)
+        else:
+            found, numbers = design.cohort.locate(data, design.is_sampled)
+            sample = cls._of_subjects(design, data.index, found.rows, numbers[found.codes])
+            if id is not None:
+                sample._check_same_subjects(Subjects.read(data, id))
+        if not (several_rows or found.one_row_each):
+            raise ValueError(
+                f"The data has several rows for {found.describe(np.bincount(found.codes) > 1)}, "
+                "and this analysis takes one a subject. Remove rows that a merge has doubled."
+            )
+        if subset is None:
+            return sample
+        return sample.keep(as_indicator(Rows(data, sample.rows).column(subset, "subset")))
+
+    @classmethod
+    def of_arrays(cls, index: pd.Index, design: Design | None, id: Any, labelled: bool) -> Sample:
+        """Match the rows of arrays to a design: by ``id``, by index if ``labelled``, or in order."""
+        _check_design(design)
+        every_row = np.arange(len(index))
+        if id is not None:
+            name = "id" if design is None else design.subjects.id_name
+            frame = pd.DataFrame({name or "id": np.asarray(id)}, index)
+            return cls.select(frame, design, id=name or "id", several_rows=True)
+        if design is None:
+            return cls(None, index, every_row, every_row, index)
+        known = design.subjects
+        if labelled and not index.equals(known.index):
+            _, numbers = design.cohort.by_index().locate(
+                pd.DataFrame({"row": every_row}, index), design.is_sampled
+            )
+        elif len(index) == len(known.index):
+            every_row, numbers = known.rows, known.codes
+        else:
+            numbers = known.codes[design.is_sampled[known.codes]]
+            if len(numbers) != len(index):
+                raise ValueError(
+                    f"The arrays have {counted(len(index), 'row')}; the design's data has "
+                    f"{len(known.index):,}, of which {len(numbers):,} are sampled. Give id=."
+                )
+        return cls._of_subjects(design, index, every_row, numbers)
+
+    @classmethod
+    def _of_subjects(cls, design: Design, index: pd.Index, rows: Ints, numbers: Ints) -> Sample:
+        ids = design.subjects.ids
+        if design.sample_size < len(ids):
+            sampled = np.flatnonzero(design.is_sampled[numbers])
+            places = np.empty(len(ids), dtype=np.intp)
+            places[design.sample] = np.arange(design.sample_size)
+            rows, numbers, ids = rows[sampled], places[numbers[sampled]], ids.take(design.sample)
+        return cls(design, index, rows, numbers, ids)
+
+    def _check_same_subjects(self, own: Subjects) -> None:
+        theirs = own.of_row[self.rows]
+        pairs = len(pd.unique(theirs * self.count + self.subjects))
+        if not pairs == self.count == len(pd.unique(theirs)):
+            raise ValueError(
+                f"id={own.id_name!r} groups the rows into other subjects than the design's. "
+                "Declare the design with the same id=."
+            )
+
+    def keep(self, kept: Bools) -> Sample:
+        """Keep some of the rows."""
+        if not kept.any():
+            raise ValueError("No rows are left to analyse.")
+        rows, subjects, ids = self.rows[kept], self.subjects[kept], self.ids
+        if self.design is None:
+            subjects, present = pd.factorize(subjects)
+            ids = ids.take(present)
+        return replace(self, rows=rows, subjects=subjects, ids=ids)
+
+    def complete(self, missing: dict[str, Bools]) -> tuple[Sample, Bools]:
+        """Deal with the rows that lack a variable, and also return which rows are kept.
+
+        With no design they are dropped with a warning. Under one they are an error, since the
+        weights count on every sampled subject.
+        """
+        if not missing:
+            return self, np.ones(len(self.rows), dtype=bool)
+        lacking = np.logical_or.reduce(list(missing.values()))
+        columns = ", ".join(
+            f"{name!r} in {counted(flags.sum(), 'row')}" for name, flags in missing.items()
+        )
+        if self.design is not None:
+            raise ValueError(
+                self._failed_assays(self.design, np.unique(self.subjects[lacking]), columns)
+            )
+        kept = self.keep(~lacking)
+        message = (
+            f"Dropped {counted(lacking.sum(), 'row')} with missing values: {columns}. If only a "
+            "sample was measured, give design=."
+        )
+        return replace(kept, notes=[*self.notes, warn(MissingDataWarning, message)]), ~lacking
+
+    def complete_rows(self, data: pd.DataFrame, required: list[str]) -> tuple[Sample, Rows]:
+        """Apply ``complete`` to the named columns of a frame, and return its rows for reading."""
+        rows = Rows(data, self.rows)
+        sample, kept = self.complete(rows.missing(required))
+        return sample, rows.keep(kept)
+
+    def _failed_assays(self, design: Design, subjects: Ints, columns: str) -> str:
+        cells: Groups | None = getattr(design, "cells", None)
+        where = ""
+        if cells is not None and len(cells) > 1:
+            counts = cells.take(design.sample[subjects]).counts()
+            shown = [f"{cells.labels[h]!r}: {counts[h]:,}" for h in np.flatnonzero(counts)[:12]]
+            where = f" Counts by stratum ({', '.join(cells.names)}): {'; '.join(shown)}."
+        return (
+            f"Values are missing for {counted(len(subjects), 'sampled subject')} "
+            f"({some(self.ids[subjects])}): {columns}.{where} Leaving them out would bias the "
+            "estimates. Use design.adjust_for_nonresponse(data, observed=...) or MultipleImputation."
+        )
+
+    @property
+    def count(self) -> int:
+        """The number of subjects that influence values are given for."""
+        return len(self.ids)
+
+    @cached_property
+    def present(self) -> Ints:
+        """The subjects that have rows."""
+        return np.flatnonzero(np.bincount(self.subjects, minlength=self.count))
+
+    @property
+    def one_row_each(self) -> bool:
+        """Whether no subject has several rows."""
+        return len(self.present) == len(self.rows)
+
+    @property
+    def weights(self) -> Floats:
+        """Each subject's weight; refuses a design under which weighting is not valid."""
+        if self.design is None:
+            return np.ones(self.count)
+        self.design.require_weights()
+        return self.design.sample_weights
+
+    def by_subject(self, values: Floats, subjects: Ints | None = None) -> Floats:
+        """Add up n-by-q values, a row for each analysed row or each of ``subjects``, by subject."""
+        return group_sums(self.subjects if subjects is None else subjects, values, self.count)
+
+    def both_phases(self, influence: Floats) -> Floats:
+        """Return M u, where u' M u is the design's variance, or the sandwich with no design."""
+        return influence if self.design is None else self.design.both_phases(influence)
+
+    def sandwich(self, influence: Floats) -> Floats:
+        """Return M u, where u' M u is the plain sandwich, which takes the weights as known."""
+        return influence if self.design is None else self.weights[:, None] ** 2 * influence
+
+    def replicate(self, rng: np.random.Generator) -> Replicate:
+        """Draw a bootstrap replicate, with a weight for each subject."""
+        if self.design is not None:
+            return self.design.replicate(rng)
+        multiplicity = draw_multiplicity(self.count, rng)
+        return Replicate(multiplicity, multiplicity)
+
+    def like_data(self, values: Floats, names: Any = None, rows: Ints | None = None) -> Any:
+        """Index values of the analysed rows, or of some ``rows`` of those, like the user's frame."""
+        spread = np.full((len(self.index), *values.shape[1:]), np.nan)
+        spread[self.rows if rows is None else self.rows[rows]] = values
+        if spread.ndim == 1:
+            return pd.Series(spread, self.index, name=names)
+        return pd.DataFrame(spread, self.index, names)
+
+
+def _check_design(design: Any) -> None:
+    if design is not None and not isinstance(design, Design):
+        raise TypeError(f"design must be a twophase design or None; got {type(design).__name__}.")

@@ -1,0 +1,310 @@
+"""What every model shares: statsmodels' interface, the choice of variance, and the bootstrap."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from statsmodels.base.data import ModelData, PandasData
+from statsmodels.base.model import LikelihoodModel
+
+from twophase._inputs.terms import Terms
+from twophase._numerics.arrays import Bools, Floats
+from twophase._numerics.newton import Maximum
+from twophase._numerics.scaling import first_dependent
+from twophase._support.messages import check_choice, check_count, some
+from twophase._support.parallel import Seed, check_replicates, draw_entropy, run_replicates
+from twophase._support.storage import Stored
+from twophase._support.warnings import ConvergenceWarning, SeparationWarning, warn
+from twophase.designs.base import Design, Replicate
+from twophase.designs.sample import Sample
+
+if TYPE_CHECKING:
+    from twophase.models.results import Results, ResultsWrapper
+
+COV_TYPES = ("design", "robust", "nonrobust", "bootstrap")
+
+
+class Solution:
+    """A model at its estimates. It is not saved: ``Model._solution_at`` makes it again."""
+
+    def __init__(self, model: Any, params: Floats, llf: float) -> None:
+        self.model = model
+        self.params = params
+        self.llf = llf
+        self.converged = True
+        self.iterations = 0
+        self.diverging: Bools = np.zeros(len(params), dtype=bool)
+        self.notes: list[str] = []
+
+    def found_by(self, maximum: Maximum[Any]) -> Self:
+        """Record how the search for the estimates ended."""
+        self.converged, self.iterations = maximum.converged, maximum.iterations
+        self.diverging = maximum.diverging
+        return self
+
+    @cached_property
+    def inverse_information(self) -> Floats:
+        """The model-based covariance."""
+        raise NotImplementedError
+
+    @cached_property
+    def influence(self) -> Floats:
+        """Unweighted influence values, a row for each subject of the model's sample."""
+        raise NotImplementedError
+
+    def covariance(self, cov_type: str) -> Floats:
+        """Return the covariance of the estimates, of any kind but the bootstrap's."""
+        if cov_type == "nonrobust":
+            return self.inverse_information
+        sample = self.model.sample
+        spread = sample.sandwich if cov_type == "robust" else sample.both_phases
+        return self.influence.T @ spread(self.influence)
+
+
+@dataclass(frozen=True, eq=False)
+class Bootstrap(Stored):
+    """The replicates that could be fitted. ``replicate_rng(entropy, number)`` redraws each."""
+
+    entropy: int
+    numbers: list[int]
+    params: Floats
+
+
+class Model(Stored, LikelihoodModel):
+    """The base of the models.
+
+    Attributes
+    ----------
+    terms : the record of the formula's terms; None for a model made from arrays.
+    frame : the user's data; None for a model made from arrays.
+    options : the keywords that ``from_formula`` was given, for ``rebuild``.
+    """
+
+    _transient = ("data", "k_constant", "_data_attr", "_init_keys")
+    _data_names: ClassVar[tuple[str, ...]] = ()  # further attributes that remove_data clears
+    _results_class: ClassVar[type[Results]]
+    title: ClassVar[str]
+
+    def _attach(
+        self,
+        endog: np.ndarray,
+        exog: Floats,
+        sample: Sample,
+        *,
+        outcome: str,
+        names: list[str],
+        labelled: bool = True,
+        terms: Terms | None = None,
+        frame: pd.DataFrame | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """Hold the data. ``names`` labels every parameter, those of ``exog`` first."""
+        self.endog, self.exog, self._sample = endog, exog, sample
+        self.outcome, self.param_names, self.labelled = outcome, names, labelled
+        self.terms = terms
+        self.frame = None if frame is None else frame.copy(deep=False)
+        self.options = options or {}
+        self._restored()
+
+    def _restored(self) -> None:
+        endog, exog = self.endog, self.exog
+        LikelihoodModel.__init__(
+            self, np.zeros(0) if endog is None else endog, exog, hasconst=False
+        )
+        self.endog, self.exog = endog, exog
+        self.data.ynames, self.data.xnames = self.outcome, self.param_names
+        self._data_attr = ["endog", "exog", "_sample", "frame", "options", *self._data_names]
+
+    def _handle_data(self, endog: Any, exog: Any, missing: str, hasconst: bool) -> ModelData:
+        return (PandasData if self.labelled else ModelData)(endog, exog, hasconst=hasconst)
+
+    @property
+    def sample(self) -> Sample:
+        """The analysed rows and subjects."""
+        if self._sample is None:
+            raise ValueError("This needs the data, which remove_data() has dropped. Fit again.")
+        return self._sample
+
+    @property
+    def design(self) -> Design | None:
+        """The design, or None if everyone was measured."""
+        return self.sample.design
+
+    @property
+    def formula(self) -> str | None:
+        """The formula, or None for a model made from arrays."""
+        return None if self.terms is None else self.terms.formula.text
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Whether the objective is a true likelihood, rather than a weighted one."""
+        return self.design is None
+
+    def rebuild(self, data: pd.DataFrame | None = None, **changes: Any) -> Self:
+        """Return the same model on other data, or with other arguments, such as ``design=``."""
+        if self.terms is None:
+            raise ValueError("This needs a model that was made by from_formula.")
+        options = {"design": self.design} | self.options | changes
+        return self.from_formula(
+            self.terms.formula, self.frame if data is None else data, **options
+        )
+
+    def predict(self, params: ArrayLike, exog: ArrayLike | None = None) -> Floats:
+        """Return the linear predictor of a matrix of covariates, without any offset."""
+        exog = self.exog if exog is None else np.asarray(exog)
+        return exog @ np.asarray(params)[: exog.shape[-1]]
+
+    def information(self, params: ArrayLike) -> Floats:
+        """Return the observed information: minus the Hessian."""
+        return -self.hessian(params)
+
+    def fit(
+        self,
+        cov_type: str | None = None,
+        *,
+        start_params: ArrayLike | None = None,
+        maxiter: int = 100,
+        replicates: int = 500,
+        rng: Seed = None,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> ResultsWrapper:
+        """Fit the model.
+
+        Parameters
+        ----------
+        cov_type : {"design", "robust", "nonrobust", "bootstrap"}, optional
+            ``"design"``, the default for weighted fits, is the variance of both phases.
+            ``"robust"`` is the plain sandwich, which takes the weights as known.
+            ``"nonrobust"``, the default for true likelihoods, is the inverse information.
+            ``"bootstrap"`` resamples the cohort and recomputes the weights.
+        start_params : array_like, optional
+            Starting values.
+        maxiter : int
+            The most Newton steps.
+        replicates, rng, n_jobs, progress
+            For the bootstrap: its size, its seed, the number of joblib workers, and whether to
+            show a bar (by default, once it has run for a second).
+        """
+        cov_type = self._choose_cov_type(cov_type)
+        if cov_type == "bootstrap":
+            check_replicates("replicates", replicates)
+        solution = self._maximize(
+            self._read_start(start_params), check_count("maxiter", maxiter, 0)
+        )
+        self._report_failures(solution)
+        bootstrap = None
+        if cov_type == "bootstrap":
+            bootstrap = self._bootstrap(solution, replicates, draw_entropy(rng), n_jobs, progress)
+            deviations = bootstrap.params - bootstrap.params.mean(axis=0)
+            covariance = deviations.T @ deviations / (len(deviations) - 1)
+        else:
+            covariance = solution.covariance(cov_type)
+        return self._results_class(self, solution, covariance, cov_type, bootstrap).wrapped()
+
+    def _maximize(self, start: Floats | None, maxiter: int) -> Solution:
+        """Find the estimates."""
+        raise NotImplementedError
+
+    def _solution_at(self, params: Floats) -> Solution:
+        """Describe the model at known estimates."""
+        raise NotImplementedError
+
+    def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+        """Return a bootstrap replicate's estimates, and which of them were not found."""
+        raise NotImplementedError
+
+    def _facts(self) -> dict[str, Any]:
+        """Return this model's own lines for the top of the summary."""
+        return {}
+
+    def _default_cov_type(self) -> str:
+        return "nonrobust" if self.is_likelihood else "design"
+
+    def _choose_cov_type(self, cov_type: str | None) -> str:
+        if cov_type is None:
+            return self._default_cov_type()
+        check_choice("cov_type", cov_type, COV_TYPES)
+        if cov_type == "nonrobust" and not self.is_likelihood:
+            raise ValueError(
+                "cov_type='nonrobust' is not valid for a weighted fit, whose information is the "
+                "whole cohort's. Use 'design' (the default), 'robust' or 'bootstrap'."
+            )
+        return cov_type
+
+    def _read_start(self, start_params: ArrayLike | None) -> Floats | None:
+        if start_params is None:
+            return None
+        if isinstance(start_params, pd.Series) and set(start_params.index) == set(self.param_names):
+            start_params = start_params[self.param_names]
+        start = np.asarray(start_params, dtype=np.float64)
+        if start.shape != (len(self.param_names),) or not np.isfinite(start).all():
+            raise ValueError(f"start_params must be {len(self.param_names)} finite numbers.")
+        return start
+
+    def _refuse_collinear(self, information: Floats, size: float, constant: str) -> None:
+        """Refuse dependent columns; ``constant`` says what a column that never varies is."""
+        found = first_dependent(information, size)
+        if found is not None:
+            column, earlier = found
+            others = some([self.param_names[number] for number in earlier])
+            why = f"is collinear with {others}" if len(earlier) else f"is {constant}"
+            raise ValueError(
+                f"{self.param_names[column]!r} {why}, so its effect cannot be estimated. Remove "
+                "it from the model, or merge categories."
+            )
+
+    def _report_failures(self, solution: Solution) -> None:
+        if solution.diverging.any():
+            terms = some([self.param_names[i] for i in np.flatnonzero(solution.diverging)])
+            message = (
+                f"The likelihood is monotone in {terms} (separation): the estimate is infinite, so "
+                "its standard error, interval and p-value are withheld. Merge sparse categories, "
+                "or remove the term."
+            )
+            solution.notes.append(warn(SeparationWarning, message))
+        if not solution.converged:
+            message = (
+                f"The fit did not converge in {solution.iterations} iterations; do not rely on "
+                "these estimates."
+            )
+            solution.notes.append(warn(ConvergenceWarning, message))
+
+    def _bootstrap(
+        self,
+        solution: Solution,
+        count: int,
+        entropy: int,
+        n_jobs: int | None,
+        progress: bool | None,
+    ) -> Bootstrap:
+        task = partial(_refit_replicate, self, np.where(solution.diverging, 0.0, solution.params))
+        fits = run_replicates(
+            task, range(count), entropy, n_jobs=n_jobs, progress=progress, label="bootstrap"
+        )
+        kept = {
+            number: params
+            for number, (params, failed) in enumerate(fits)
+            if not (failed & ~solution.diverging).any()
+        }
+        if len(kept) < max(2, count / 2):
+            raise ValueError(
+                f"Only {len(kept)} of {count} bootstrap replicates could be fitted: the data is "
+                "too sparse. Use the default cov_type, or a smaller model."
+            )
+        if len(kept) < count:
+            message = (
+                f"{count - len(kept)} of {count} bootstrap replicates had no finite estimate and "
+                "are left out, so the standard errors may be too small."
+            )
+            solution.notes.append(warn(ConvergenceWarning, message))
+        return Bootstrap(entropy, list(kept), np.array(list(kept.values())))
+
+
+def _refit_replicate(model: Model, start: Floats, rng: np.random.Generator) -> tuple[Floats, Bools]:
+    return model._refit(model.sample.replicate(rng), start)

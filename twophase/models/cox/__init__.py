@@ -1,0 +1,1 @@
+"""Cox regression for full cohorts and two-phase samples."""

@@ -1,0 +1,264 @@
+"""The Cox model: its data, its likelihood and its fit."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from twophase._inputs.columns import Column
+from twophase._inputs.formula import Formula
+from twophase._inputs.terms import Covariates, Terms
+from twophase._inputs.times import FollowUp
+from twophase._numerics.arrays import Bools, Floats
+from twophase._numerics.newton import maximize
+from twophase._numerics.partial_likelihood import PartialLikelihood, PartialLikelihoodAt
+from twophase._numerics.risk_sets import RiskSets
+from twophase._numerics.scaling import Scaling, standardize
+from twophase._support.messages import check_choice
+from twophase.designs.base import Design, Replicate
+from twophase.designs.sample import Sample
+from twophase.models.arrays import ArrayInput
+from twophase.models.base import Model
+from twophase.models.cox.estimators import ESTIMATORS, Weighting, choose_weighting
+from twophase.models.cox.results import CoxPHResults
+from twophase.models.cox.solution import MAX_STEP, CoxSolution
+
+TIES = ("efron", "breslow")
+
+
+class CoxPH(Model):
+    """Cox's proportional-hazards model, for a full cohort or a two-phase sample.
+
+    The hazard of a row in stratum s is ``h_s(t) exp(x @ params + offset)``. Most users want
+    ``from_formula``.
+
+    Parameters
+    ----------
+    endog : array_like
+        The time at which each row ends.
+    exog : array_like or None
+        The covariates, with no constant.
+    status : array_like, optional
+        Whether the row ends in an event. By default all do.
+    entry, strata, offset : array_like, optional
+        Each row's entry time, stratum and offset.
+    design, estimator, ties, id
+        As in ``from_formula``. Rows are matched to the design by ``id``, or else by index. Plain
+        arrays must follow the rows of the design's data, or its sampled rows.
+    """
+
+    title = "Cox proportional-hazards regression"
+    _results_class = CoxPHResults
+    _data_names = ("status", "entry", "offset", "strata")
+
+    def __init__(
+        self,
+        endog: ArrayLike,
+        exog: ArrayLike | None,
+        status: ArrayLike | None = None,
+        *,
+        entry: ArrayLike | None = None,
+        strata: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        design: Design | None = None,
+        estimator: str = "ipw",
+        ties: str = "efron",
+        id: ArrayLike | None = None,
+    ) -> None:
+        status = np.ones(np.shape(endog), dtype=bool) if status is None else status
+        given = ArrayInput(
+            endog, exog, design, id, status=status, entry=entry, strata=strata, offset=offset
+        )
+        columns = given.columns
+        self._set_up(
+            FollowUp.read(columns.get("entry"), columns["endog"], columns["status"]),
+            given.covariates(),
+            given.sample,
+            estimator,
+            ties,
+            outcome=str(columns["endog"].name),
+            names=given.names,
+            labelled=given.labelled,
+        )
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: str | Formula,
+        data: pd.DataFrame,
+        design: Design | None = None,
+        *,
+        estimator: str = "ipw",
+        ties: str = "efron",
+        id: Column | None = None,
+        subset: Column | None = None,
+    ) -> Self:
+        """Make the model from a formula and a frame.
+
+        Parameters
+        ----------
+        formula : str
+            ``"Surv(time, event) ~ ..."`` or ``"Surv(entry, exit, event) ~ ..."``. The right-hand
+            side may have ``strata(x)`` and ``offset(x)``, or be ``1``.
+        data : DataFrame
+            The cohort, or its sampled rows. Unsampled rows may be empty.
+        design : design, optional
+            How the measured subjects were chosen. None means that everyone was measured.
+        estimator : {"ipw", "prentice", "self-prentice", "lin-ying", "borgan-i", "borgan-ii"}
+            Inverse probability weighting works under any design that has weights. The others
+            need a ``CaseCohort`` design, and only Borgan's allow it strata.
+        ties : {"efron", "breslow"}
+            How tied event times are handled.
+        id : str or Series, optional
+            The subject of each row, where subjects have several. The default is the design's.
+        subset : str or Series, optional
+            An indicator of the rows to analyse. The variance still follows the whole design.
+        """
+        formula = Formula.read(formula, data)
+        sample = Sample.select(data, design, id=id, subset=subset, several_rows=formula.has_entry)
+        sample, rows = sample.complete_rows(data, formula.required())
+        follow_up = formula.follow_up(rows)
+        terms, covariates = Terms.learn(formula, rows, intercept=False)
+        model = cls.__new__(cls)
+        model._set_up(
+            follow_up,
+            covariates,
+            sample,
+            estimator,
+            ties,
+            outcome=formula.outcome,
+            names=terms.names,
+            terms=terms,
+            frame=data,
+            options={"estimator": estimator, "ties": ties, "id": id, "subset": subset},
+        )
+        return model
+
+    def _set_up(
+        self,
+        follow_up: FollowUp,
+        covariates: Covariates,
+        sample: Sample,
+        estimator: str,
+        ties: str,
+        **labels: Any,
+    ) -> None:
+        check_choice("estimator", estimator, ESTIMATORS)
+        check_choice("ties", ties, TIES)
+        if not follow_up.event.any():
+            raise ValueError(f"{labels['outcome']} has no events in the rows analysed.")
+        if not sample.one_row_each:
+            follow_up.refuse_overlap(sample.subjects, sample.ids)
+        self.estimator, self.ties = estimator, ties
+        self.status, self.entry = follow_up.event, follow_up.entry
+        self.offset, self.strata = covariates.offset, covariates.strata
+        self.has_offset = self.offset is not None
+        self.recurrent = not sample.one_row_each and bool(
+            np.bincount(sample.subjects[self.status]).max() > 1
+        )
+        self._attach(follow_up.exit, covariates.exog, sample, **labels)
+        self.weighting  # noqa: B018 (refuses a design that the estimator cannot use)
+
+    @property
+    def follow_up(self) -> FollowUp:
+        """The analysed rows' entry times, exit times and events."""
+        return FollowUp(self.entry, self.endog, self.status)
+
+    @cached_property
+    def _sorted(self) -> tuple[RiskSets, Floats, Scaling]:
+        strata = None if self.strata is None else self.strata.codes
+        risk_sets = RiskSets.build(self.endog, self.status, self.entry, strata)
+        return risk_sets, *standardize(self.exog.T, risk_sets.order)
+
+    @property
+    def scaling(self) -> Scaling:
+        """How the covariates are standardized for the kernels."""
+        return self._sorted[2]
+
+    @cached_property
+    def weighting(self) -> Weighting:
+        """The estimator's weights and variance."""
+        sample = self.sample
+        risk_sets, x, _ = self._sorted
+        offset = None if self.offset is None else self.offset[risk_sets.order]
+        efron = self.ties == "efron"
+        return choose_weighting(self.estimator, self.status, sample, risk_sets, x, offset, efron)
+
+    @cached_property
+    def cohort_likelihood(self) -> PartialLikelihood:
+        """The estimate of the whole cohort's partial likelihood."""
+        return self.weighting.cohort_likelihood()
+
+    @cached_property
+    def _objective(self) -> PartialLikelihood:
+        return self.weighting.likelihood() or self.cohort_likelihood
+
+    def _at(self, params: ArrayLike) -> PartialLikelihoodAt:
+        return self._objective(np.asarray(params) * self.scaling.spread)
+
+    def loglike(self, params: ArrayLike) -> float:
+        """Return the log partial likelihood, weighted under a design."""
+        return self._at(params).value
+
+    def score(self, params: ArrayLike) -> Floats:
+        """Return the gradient of ``loglike``."""
+        return self._at(params).score * self.scaling.spread
+
+    def hessian(self, params: ArrayLike) -> Floats:
+        """Return the Hessian of ``loglike``."""
+        return -self._at(params).information * np.outer(self.scaling.spread, self.scaling.spread)
+
+    def score_obs(self, params: ArrayLike) -> Floats:
+        """Return each analysed row's weighted contribution to the score."""
+        at = self.cohort_likelihood(np.asarray(params) * self.scaling.spread)
+        return self.score_residuals(at, at.likelihood.event_weights, at.likelihood.risk_weights)
+
+    def score_residuals(
+        self, at: PartialLikelihoodAt, event_weights: Any = 1.0, risk_weights: Any = 1.0
+    ) -> Floats:
+        """Return the analysed rows' score residuals at a point of the cohort's likelihood."""
+        event_part, residuals = at.score_parts()
+        residuals *= risk_weights
+        residuals[:, at.sets.events] += event_part * event_weights
+        return residuals.T[np.argsort(at.sets.order)] * self.scaling.spread
+
+    def _maximize(self, start: Floats | None, maxiter: int) -> CoxSolution:
+        objective, zero = self._objective, np.zeros(len(self.param_names))
+        at_zero = objective(zero)
+        within = "in the risk sets" if self.strata is None else "within strata"
+        self._refuse_collinear(
+            at_zero.information, objective.event_weights.sum(), f"constant {within}"
+        )
+        maximum = maximize(
+            lambda beta: objective(beta) if beta.any() else at_zero,
+            zero if start is None else start * self.scaling.spread,
+            maxiter=maxiter,
+            max_step=MAX_STEP,
+        )
+        return CoxSolution(self, maximum.params, maximum.at).found_by(maximum)
+
+    def _solution_at(self, params: Floats) -> CoxSolution:
+        return CoxSolution(self, params * self.scaling.spread, self._at(params))
+
+    def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+        weighting, spread = self.weighting, self.scaling.spread
+        objective = weighting.likelihood(replicate) or weighting.cohort_likelihood(replicate)
+        maximum = maximize(objective, start * spread, max_step=MAX_STEP)
+        return maximum.params / spread, maximum.diverging | (not maximum.converged)
+
+    def _default_cov_type(self) -> str:
+        # A subject's repeated events are seldom independent, as the information takes them to be.
+        return "robust" if self.recurrent and self.is_likelihood else super()._default_cov_type()
+
+    def _facts(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"Events": int(self.status.sum())}
+        if self.strata is not None:
+            facts["Strata"] = f"{len(self.strata):,} ({', '.join(self.strata.names)})"
+        if self.design is not None:
+            facts["Estimator"] = ESTIMATORS[self.estimator]
+        efron = self.ties == "efron" and self.estimator not in ("self-prentice", "borgan-i")
+        return facts | {"Ties": "Efron" if efron else "Breslow"}

@@ -1,0 +1,118 @@
+"""The results of a Cox regression."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from twophase._numerics.arrays import Floats
+from twophase._numerics.intervals import Intervals
+from twophase.models.baseline import Baseline, has_delayed_entry, observed_spans
+from twophase.models.cox.proportionality import proportional_hazards_test
+from twophase.models.survival import SurvivalResults
+
+
+class CoxPHResults(SurvivalResults):
+    """A fitted Cox model.
+
+    Residuals are indexed like the data, and are NaN for rows that were not analysed.
+    """
+
+    def _fit_baseline(self) -> Baseline:
+        model, at = self.model, self.solution.at
+        return Baseline(
+            times=at.sets.slots.times,
+            slot_strata=at.sets.slots.strata,
+            jumps=at.sets.sum_events(at.jumps),
+            center=model.scaling.center,
+            shift=at.shift,
+            strata=model.strata and model.strata.take(at.sets.events[:0]),
+            observed=observed_spans(model.follow_up, model.strata),
+            delayed=has_delayed_entry(model.follow_up, model.sample.subjects),
+        )
+
+    def _window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
+        if self.bootstrap is not None:
+            return self.solution.bootstrap_moments(windows, self.bootstrap)
+        return self.solution.window_moments(windows, self.cov_type, self.covariance)
+
+    def _variance_name(self) -> str:
+        if self.cov_type == "design" and self.model.estimator != "ipw":
+            return "design-based, inverse information plus phase two"
+        return super()._variance_name()
+
+    @property
+    def llnull(self) -> float:
+        """The log partial likelihood with no covariates, for a full cohort."""
+        self._require_likelihood("A likelihood-ratio test")
+        return self.model.loglike(np.zeros(len(self.params)))
+
+    @property
+    def llr(self) -> float:
+        """The likelihood-ratio statistic against no covariates, for a full cohort."""
+        return 2 * (self.llf - self.llnull)
+
+    @property
+    def llr_pvalue(self) -> float:
+        """The p-value of ``llr``."""
+        return float(stats.chi2.sf(self.llr, len(self.params)))
+
+    @property
+    def resid_martingale(self) -> pd.Series:
+        """Each row's observed less expected number of events, unweighted."""
+        at = self.solution.at
+        residuals = -at.relative_risk * at.integrate(at.jumps)
+        residuals[at.sets.events] += 1
+        return self.model.sample.like_data(residuals, "martingale", at.sets.order)
+
+    @property
+    def resid_deviance(self) -> pd.Series:
+        """The martingale residuals, made more symmetric."""
+        martingale = self.resid_martingale
+        event = self.model.sample.like_data(self.model.status.astype(np.float64))
+        expected = (event - martingale).where(event == 1, 1.0)
+        deviance = np.sqrt((-2 * (martingale + np.log(expected))).clip(lower=0))
+        return (np.sign(martingale) * deviance).rename("deviance")
+
+    @property
+    def resid_schoenfeld(self) -> pd.DataFrame:
+        """Each event's covariates less their mean in its risk set; NaN for censored rows."""
+        at = self.solution.at
+        residuals = at.schoenfeld().T * self.solution.spread
+        rows = at.sets.order[at.sets.events]
+        return self.model.sample.like_data(residuals, self.model.param_names, rows)
+
+    @property
+    def resid_score(self) -> pd.DataFrame:
+        """Each row's contribution to the score, unweighted."""
+        model = self.model
+        return model.sample.like_data(model.score_residuals(self.solution.at), model.param_names)
+
+    @property
+    def resid_dfbeta(self) -> pd.DataFrame:
+        """About how much each row adds to each coefficient; its weight is included."""
+        model = self.model
+        changes = model.score_obs(self.params) @ self.solution.inverse_information
+        return model.sample.like_data(changes, model.param_names)
+
+    def test_proportional_hazards(self, transform: str = "km") -> pd.DataFrame:
+        """Test whether each term's effect, and then any, changes with time.
+
+        This is the score test of adding x g(t) to the model. The score's variance is of the fit's
+        own kind, so the test holds its level under the design.
+
+        Parameters
+        ----------
+        transform : {"km", "rank", "identity", "log"}
+            g: the cohort's estimated Kaplan-Meier risk, the rank of the time, the time or its log.
+
+        Returns
+        -------
+        DataFrame
+            The chi-squared ``statistic``, ``df`` and ``pvalue``, by term and in the row ``GLOBAL``.
+        """
+        if not len(self.params):
+            raise ValueError("The model has no covariates to test.")
+        cov_type = self.cov_type if self.bootstrap is None else "design"
+        return proportional_hazards_test(self.solution, cov_type, transform, self.term_positions)

@@ -1,0 +1,355 @@
+"""The statsmodels results that every model returns."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from statsmodels.base.model import LikelihoodResultsWrapper
+from statsmodels.base.wrapper import populate_wrapper
+
+from twophase._inputs.columns import Groups, as_groups, as_numbers, check_frame
+from twophase._inputs.rows import Rows
+from twophase._inputs.terms import Covariates, known_groups
+from twophase._numerics.arrays import Floats, Ints
+from twophase._support.messages import check_alpha
+from twophase._support.report import Contents, FrameReport, Report
+from twophase._support.storage import Stored, write_atomically
+from twophase.designs.base import Design
+from twophase.models.base import Bootstrap, Model, Solution
+from twophase.models.hypotheses import WaldTests
+from twophase.models.plots import forest_plot
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_VARIANCES = {
+    "design": "design-based, both phases",
+    "robust": "robust (sandwich)",
+    "nonrobust": "model-based (inverse information)",
+}
+
+
+class NotValidError(ValueError, AttributeError):
+    """A statistic that this fit does not have. ``hasattr`` is False for it."""
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """Rows to predict for. ``covariates`` is of the ``complete`` ones, given by position."""
+
+    frame: pd.DataFrame
+    complete: Ints
+    covariates: Covariates
+
+    def spread(self, values: Floats) -> Floats:
+        """Give every row a value: the complete rows' own, and NaN for the others."""
+        spread = np.full((len(self.frame), *values.shape[1:]), np.nan)
+        spread[self.complete] = values
+        return spread
+
+
+class Results(Stored, WaldTests):
+    """Estimates, their covariance, tests and summaries.
+
+    Attributes
+    ----------
+    params, bse, tvalues, pvalues
+        The estimates, their standard errors, and the Wald tests of each.
+    cov_type : str
+        The kind of variance.
+    nobs : int
+        The number of rows analysed.
+    converged : bool
+    notes : list of str
+        The warnings and assumptions that the summary ends with.
+    """
+
+    _transient = ("_cache", "_data_attr", "_data_in_cache", "k_constant", "cov_params_default")
+    model: Any
+    ratio_name: ClassVar[str | None] = None  # what exp(coefficient) is, if it is anything
+
+    def __init__(
+        self,
+        model: Model,
+        solution: Solution,
+        covariance: Floats,
+        cov_type: str,
+        bootstrap: Bootstrap | None = None,
+    ) -> None:
+        super().__init__(model, solution.params)
+        self.solution = solution
+        self.covariance = (covariance + covariance.T) / 2
+        self.cov_type, self.bootstrap = cov_type, bootstrap
+        self.objective, self.is_likelihood = solution.llf, model.is_likelihood
+        self.converged, self.iterations = solution.converged, solution.iterations
+        self.withheld = solution.diverging
+        self.nobs = len(model.sample.rows)
+        self.df_model = len(self.params) - ("Intercept" in model.param_names)
+        self.df_resid = self.nobs - len(self.params)
+        design = model.design
+        self.notes = [*(design.notes if design else ()), *model.sample.notes, *solution.notes]
+        self._restored()
+
+    def _restored(self) -> None:
+        hidden = self.withheld[:, None] | self.withheld
+        self.cov_params_default = np.where(hidden, np.nan, self.covariance)
+
+    def wrapped(self) -> ResultsWrapper:
+        """Return the results as users get them, with labels on the estimates."""
+        return ResultsWrapper(self)
+
+    @cached_property
+    def solution(self) -> Any:
+        """The model at the estimates."""
+        self.model.sample  # noqa: B018 (refuses once the data is removed)
+        solution = self.model._solution_at(self.params)
+        solution.diverging = self.withheld
+        return solution
+
+    @property
+    def design(self) -> Design | None:
+        """The design, or None if everyone was measured."""
+        return self.model.design
+
+    @property
+    def influence(self) -> pd.DataFrame:
+        """Each analysed subject's unweighted influence on the estimates, indexed by id."""
+        return pd.DataFrame(self.solution.influence, self.model.sample.ids, self.model.param_names)
+
+    def conf_int(self, alpha: float = 0.05) -> Floats:
+        """Return the Wald confidence interval of each parameter."""
+        return super().conf_int(check_alpha(alpha)).reshape(-1, 2)
+
+    def _require_likelihood(self, what: str) -> None:
+        if not self.is_likelihood:
+            raise NotValidError(
+                f"{what} is not valid for a weighted fit, whose objective is not a likelihood. "
+                "Compare models with wald_test or wald_test_terms, which follow the design."
+            )
+
+    @property
+    def llf(self) -> float:
+        """The log-likelihood. A weighted fit has none; what it maximised is ``objective``."""
+        self._require_likelihood("The log-likelihood (llf), or a likelihood-ratio test,")
+        return self.objective
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion, for a true likelihood."""
+        self._require_likelihood("AIC")
+        return 2 * len(self.params) - 2 * self.llf
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion, for a true likelihood."""
+        self._require_likelihood("BIC")
+        return float(np.log(self._bic_size()) * len(self.params) - 2 * self.llf)
+
+    def _bic_size(self) -> int:
+        return self.facts["Subjects analysed"]
+
+    def compare_lr_test(self, restricted: Any) -> tuple[float, float, int]:
+        """Return the likelihood-ratio statistic, p-value and degrees of freedom.
+
+        ``restricted`` is the fit of a model nested in this one, on the same rows.
+        """
+        statistic = 2 * (self.llf - restricted.llf)
+        degrees = len(self.params) - len(restricted.params)
+        if self.model._default_cov_type() != "nonrobust":
+            raise NotValidError("The rows are not independent, so use wald_test_terms instead.")
+        same = type(self.model) is type(restricted.model) and self.facts == restricted.facts
+        if not same or degrees < 1 or statistic < -1e-6:
+            raise ValueError(
+                "A likelihood-ratio test needs a smaller model that is nested in this one, and "
+                "fitted in the same way to the same rows."
+            )
+        return max(statistic, 0.0), float(stats.chi2.sf(statistic, degrees)), degrees
+
+    def profiles(self, newdata: Any, *, extrapolate: bool = False) -> Profiles:
+        """Read rows to predict for: a frame, a mapping, one row as a Series, or an array."""
+        terms = self.model.terms
+        frame = self._as_frame(newdata)
+        check_frame(frame, "newdata")
+        known = self._strata()
+        names = self.model.param_names if terms is None else terms.formula.required(response=False)
+        extras = ["strata"] * (known is not None) + ["offset"] * self._has_offset()
+        rows = Rows(frame)
+        lacking = rows.missing([*names, *extras] if terms is None else names)
+        if lacking:
+            rows = rows.keep(~np.logical_or.reduce(list(lacking.values())))
+        if terms is not None:
+            return Profiles(frame, rows.positions, self._new_covariates(rows, extrapolate))
+        exog = np.array([as_numbers(rows.column(name, "newdata")) for name in names])
+        offset = as_numbers(rows.column("offset", "newdata")) if "offset" in extras else None
+        strata = known and known_groups(as_groups(rows.column("strata", "newdata")), known)
+        exog = exog.reshape(len(names), len(rows)).T
+        return Profiles(frame, rows.positions, Covariates(exog, offset, strata))
+
+    def _new_covariates(self, rows: Rows, extrapolate: bool) -> Covariates:
+        return self.model.terms.covariates(rows, extrapolate=extrapolate)
+
+    def _strata(self) -> Groups | None:
+        """Return the labels of the baseline's strata."""
+        return None
+
+    def _has_offset(self) -> bool:
+        return getattr(self.model, "has_offset", False)
+
+    def _as_frame(self, newdata: Any) -> pd.DataFrame:
+        if isinstance(newdata, pd.DataFrame):
+            return newdata
+        if isinstance(newdata, pd.Series):
+            is_column = self.model.terms and newdata.name in self.model.terms.formula.columns
+            return newdata.to_frame() if is_column else newdata.to_frame().T.infer_objects()
+        if isinstance(newdata, dict):
+            one_row = all(np.ndim(value) == 0 for value in newdata.values())
+            return pd.DataFrame([newdata] if one_row else newdata)
+        if self.model.terms is not None:
+            raise TypeError(f"newdata must be a DataFrame; got {type(newdata).__name__}.")
+        names = self.model.param_names
+        array = np.asarray(newdata)
+        array = array[:, None] if array.ndim == 1 and len(names) == 1 else np.atleast_2d(array)
+        if array.shape[1] != len(names):
+            raise ValueError(f"newdata must have {len(names)} columns; its shape is {array.shape}.")
+        return pd.DataFrame(array, columns=names)
+
+    def linear_predictor(self, covariates: Covariates) -> Floats:
+        """Return the linear predictor of some covariates, with their offset."""
+        eta = self.model.predict(self.params, covariates.exog)
+        return eta if covariates.offset is None else eta + covariates.offset
+
+    def predict(self, exog: Any = None) -> pd.Series:
+        """Return the linear predictor, offset included, for new data or the fitted rows.
+
+        A row that lacks a covariate gives NaN.
+        """
+        if exog is None:
+            sample = self.model.sample
+            own = Covariates(self.model.exog, getattr(self.model, "offset", None))
+            return sample.like_data(self.linear_predictor(own))
+        profiles = self.profiles(exog)
+        eta = profiles.spread(self.linear_predictor(profiles.covariates))
+        return pd.Series(eta, profiles.frame.index)
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """What the summary says of the data and the method."""
+        model = self.model
+        if model._sample is None:
+            return self.kept_facts
+        sample, design = model.sample, model.design
+        facts: dict[str, Any] = {"Outcome": model.outcome, "Design": "none (full cohort)"}
+        if design is not None:
+            facts |= {"Design": design.description, "Cohort": design.cohort_size}
+        facts["Subjects analysed"] = len(sample.present)
+        if not sample.one_row_each:
+            facts["Rows"] = self.nobs
+        return facts | model._facts()
+
+    def _variance_name(self) -> str:
+        if self.bootstrap is not None:
+            return f"bootstrap, {len(self.bootstrap.numbers):,} replicates"
+        return _VARIANCES[self.cov_type]
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the table of coefficients; the limits are of the ratio, where there is one."""
+        letter = "t" if self.use_t else "z"
+        table = {"coef": self.params, "std err": self.bse, letter: self.tvalues}
+        table[f"P>|{letter}|"] = self.pvalues
+        limits = self.conf_int(alpha)
+        if self.ratio_name:
+            with np.errstate(over="ignore"):
+                table[self.ratio_name], limits = np.exp(self.params), np.exp(limits)
+        table[f"[{alpha / 2:g}"], table[f"{1 - alpha / 2:g}]"] = limits.T
+        return pd.DataFrame(table, self.model.param_names)
+
+    def _summary_tables(self, alpha: float) -> list[pd.DataFrame]:
+        return [self.summary_frame(alpha)]
+
+    def _contents(self, title: str | None, alpha: float, xname: list[str] | None) -> Contents:
+        facts = self.facts | {"Variance": self._variance_name()}
+        if self.is_likelihood:
+            facts["Log-likelihood"] = self.objective
+        first, *others = self._summary_tables(alpha)
+        first = first if xname is None else first.set_axis(xname)
+        notes = list(self.notes)
+        if self.ratio_name and len(first):
+            notes.insert(0, f"The confidence limits are of the {self.ratio_name}.")
+        return Contents(title or self.model.title, facts, [first, *others], notes)
+
+    def summary(
+        self, *, title: str | None = None, alpha: float = 0.05, xname: list[str] | None = None
+    ) -> Report:
+        """Return the summary, which prints as text and has ``as_html``, ``as_latex`` and ``as_csv``."""
+        return Report(self._contents(title, alpha, xname))
+
+    def summary2(
+        self, *, title: str | None = None, alpha: float = 0.05, xname: list[str] | None = None
+    ) -> FrameReport:
+        """Return the same summary, with data frames in its ``tables``."""
+        return FrameReport(self._contents(title, alpha, xname))
+
+    def plot(self, ax: Axes | None = None, *, alpha: float = 0.05) -> Axes:
+        """Draw a forest plot of the effects, with their confidence intervals."""
+        table = pd.DataFrame(self.conf_int(alpha), self.model.param_names, ["lower", "upper"])
+        table = table.assign(estimate=self.params).iloc[: self._effect_count()]
+        return forest_plot(table.drop("Intercept", errors="ignore"), self.ratio_name, alpha, ax)
+
+    def _effect_count(self) -> int:
+        return len(self.params if self.model.terms is None else self.model.terms.names)
+
+    def remove_data(self) -> None:
+        """Drop everything that is about single subjects. Tests, summaries and predictions remain."""
+        if self.model._sample is not None:
+            self.kept_facts = self.facts
+            self._keep_before_removal()
+            # A copy, since other fits may share the model.
+            self.model = self.model._replace(**dict.fromkeys(self.model._data_attr))
+            kept = self._state()
+            self.__dict__.clear()
+            self.__dict__.update(kept)
+            self._restored()
+
+    def _keep_before_removal(self) -> None:
+        """Compute and hold what must outlive the data."""
+
+
+class ResultsWrapper(Stored, LikelihoodResultsWrapper):
+    """Results with labels on the estimates. Every attribute of the results is reached through it."""
+
+    _transient = ("__doc__",)
+
+    def _restored(self) -> None:
+        self.__doc__ = self._results.__doc__
+
+    def __repr__(self) -> str:
+        return f"<{type(self._results).__name__}: {self._results.model.formula or 'from arrays'}>"
+
+    def save(self, fname: str | os.PathLike[str] | IO[bytes], remove_data: bool = False) -> None:
+        """Pickle the results, for ``load``. ``remove_data`` applies to the file alone."""
+        results = self._results._replace()
+        if remove_data:
+            results.remove_data()
+        content = pickle.dumps(results.wrapped(), protocol=4)
+        if isinstance(fname, (str, os.PathLike)):
+            write_atomically(fname, content)
+        else:
+            fname.write(content)
+
+
+populate_wrapper(ResultsWrapper, Results)
+
+
+def load_results(path: str | os.PathLike[str] | IO[bytes]) -> ResultsWrapper:
+    """Reopen results that were written by ``fit.save(path)``.
+
+    The file is a pickle, as in statsmodels, so open only files that you trust.
+    """
+    return ResultsWrapper.load(path)

@@ -1,0 +1,260 @@
+"""Baseline hazards and absolute risks, for every proportional-hazards fit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy.special import ndtri
+
+from twophase._inputs.columns import Column, Groups
+from twophase._inputs.rows import Rows
+from twophase._inputs.times import as_times, requested_times
+from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.intervals import Intervals
+from twophase._support.messages import check_alpha, counted
+from twophase._support.warnings import ExtrapolationWarning, warn
+from twophase.models.baseline import Baseline
+from twophase.models.plots import risk_plot
+from twophase.models.results import Profiles, Results
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MAX_PREDICTIONS = 50_000_000
+_PLOTTED_TIMES = 200
+
+
+@dataclass(frozen=True)
+class RiskRequest:
+    """Complete profiles by times. The flat arrays have a profile's times next to each other."""
+
+    profiles: Profiles
+    times: Floats
+    start: Floats
+    stop: Floats
+    strata: Ints | None
+    withheld: Bools
+
+    def tidy(self, **columns: Floats) -> pd.DataFrame:
+        """Return a row per profile and time, indexed by the profiles' labels."""
+        shape = (len(self.profiles.complete), len(self.times))
+        table = {"time": np.tile(self.times, len(self.profiles.frame))}
+        for name, values in columns.items():
+            known = np.where(self.withheld, np.nan, values)
+            table[name] = self.profiles.spread(known.reshape(shape)).ravel()
+        return pd.DataFrame(table, self.profiles.frame.index.repeat(len(self.times)))
+
+
+class SurvivalResults(Results):
+    """The results of a model with a baseline hazard."""
+
+    ratio_name = "hazard ratio"
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        """The fitted baseline hazard."""
+        return self.kept_baseline if self.model._sample is None else self._fit_baseline()
+
+    def _fit_baseline(self) -> Baseline:
+        raise NotImplementedError
+
+    def _window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
+        """Return the variance of each window's ``log_hazard``, and its covariance with ``params``.
+
+        Every window has events. The covariance is m-by-p, for the covariates' coefficients.
+        """
+        raise NotImplementedError
+
+    def _strata(self) -> Groups | None:
+        return self.baseline.strata
+
+    def _keep_before_removal(self) -> None:
+        self.kept_baseline = self.baseline
+
+    def _bic_size(self) -> int:
+        return self.facts["Events"]
+
+    def baseline_cumulative_hazard(
+        self, times: ArrayLike | None = None
+    ) -> pd.Series | pd.DataFrame:
+        """Return the cumulative hazard at all covariates zero, indexed by time.
+
+        Where there are strata there is a column for each. The default ``times`` are the event
+        times. For standard errors, see ``cumulative_hazard``.
+        """
+        baseline = self.baseline
+        wanted = np.unique(baseline.times) if times is None else requested_times(times)
+        count = 1 if baseline.strata is None else len(baseline.strata)
+        _check_size(count, len(wanted))
+        strata = None if baseline.strata is None else np.repeat(np.arange(count), len(wanted))
+        log_hazard = baseline.log_hazard(baseline.windows(None, np.tile(wanted, count), strata))
+        at_zero = -baseline.center @ self.params[: len(baseline.center)] - baseline.shift
+        with np.errstate(over="ignore"):
+            hazard = np.exp(log_hazard + at_zero).reshape(count, -1)
+        index = pd.Index(wanted, name="time")
+        if baseline.strata is None:
+            return pd.Series(hazard[0], index, name="cumulative_hazard")
+        return pd.DataFrame(hazard.T, index, baseline.strata.to_index())
+
+    def risk_request(
+        self, newdata: Any, times: ArrayLike, start: float | Column | None, extend: bool
+    ) -> RiskRequest:
+        """Read the arguments of a prediction."""
+        baseline, wanted = self.baseline, requested_times(times)
+        if start is None and baseline.delayed:
+            raise ValueError(
+                "After a fit with delayed entry, give start=: the time, such as the age, from which "
+                "the risk runs."
+            )
+        profiles = self.profiles(newdata, extrapolate=extend)
+        _check_size(len(profiles.frame), len(wanted))
+        count = len(profiles.complete)
+        if start is None or isinstance(start, (Real, float)):
+            starts = np.repeat(requested_times(float(start or 0), "start"), count)
+        else:
+            starts = as_times(Rows(profiles.frame, profiles.complete).column(start, "start"))
+        starts, stops = np.repeat(starts, len(wanted)), np.tile(wanted, count)
+        if count and (stops < starts).all():
+            raise ValueError(
+                f"times must not be before start ({starts.min():g}): both are on the model's time "
+                "scale, so give the ends of the intervals and not their lengths."
+            )
+        groups = profiles.covariates.strata
+        strata = None if groups is None else np.repeat(groups.codes, len(wanted))
+        unobserved = baseline.unobserved(starts, stops, strata) & (not extend)
+        if unobserved.any():
+            earliest, latest = baseline.observed[0 if strata is None else strata[unobserved][0]]
+            warn(
+                ExtrapolationWarning,
+                f"Withheld {counted(unobserved.sum(), 'estimate')} reaching outside follow-up, "
+                f"which runs from {earliest:g} to {latest:g}. extend=True takes the hazard "
+                "there as zero.",
+            )
+        return RiskRequest(profiles, wanted, starts, stops, strata, unobserved | (stops < starts))
+
+    def _log_hazard(self, request: RiskRequest, intervals: bool) -> tuple[Floats, Floats]:
+        """Return each requested log cumulative hazard, and its standard error if ``intervals``."""
+        baseline, covariates = self.baseline, request.profiles.covariates
+        every = baseline.windows(request.start, request.stop, request.strata)
+        which, keys = pd.factorize(every.first * (every.count + 1) + every.last)
+        first, last = np.divmod(keys, every.count + 1)
+        windows = Intervals(first, last, every.count)
+        which = which.reshape(-1, len(request.times))
+        relative = baseline.log_relative_hazard(covariates, self.params)
+        log_hazard = (baseline.log_hazard(windows)[which] + relative[:, None]).ravel()
+        if not intervals or self.withheld.any():
+            return log_hazard, np.full(len(log_hazard), np.nan)
+        deviations = covariates.exog - baseline.center
+        size = deviations.shape[1]
+        variance, covariance = np.zeros(len(keys)), np.zeros((len(keys), size))
+        used = windows.first < windows.last
+        if used.any():
+            nonempty = Intervals(windows.first[used], windows.last[used], every.count)
+            variance[used], covariance[used] = self._window_moments(nonempty)
+        total = variance[which]
+        total += ((deviations @ self.covariance[:size, :size]) * deviations).sum(axis=1)[:, None]
+        for own, column in zip(covariance.T, deviations.T, strict=True):
+            total += 2 * own[which] * column[:, None]
+        return log_hazard, np.sqrt(np.maximum(total, 0.0)).ravel()
+
+    def cumulative_hazard(
+        self,
+        newdata: Any,
+        times: ArrayLike,
+        start: float | Column | None = None,
+        *,
+        alpha: float = 0.05,
+        extend: bool = False,
+    ) -> pd.DataFrame:
+        """Return cumulative hazards as ``absolute_risk`` returns risks, in the column ``hazard``."""
+        request = self.risk_request(newdata, times, start, extend)
+        log_hazard, error = self._log_hazard(request, intervals=True)
+        with np.errstate(over="ignore"):
+            hazard, lower, upper = np.exp(log_hazard + _limits(alpha) * error)
+            return request.tidy(
+                hazard=np.exp(log_hazard), se=hazard * error, lower=lower, upper=upper
+            )
+
+    def absolute_risk(
+        self,
+        newdata: Any,
+        times: ArrayLike,
+        start: float | Column | None = None,
+        *,
+        alpha: float = 0.05,
+        extend: bool = False,
+        intervals: bool = True,
+    ) -> pd.DataFrame:
+        """Return the risk of an event in ``(start, time]``, for someone event-free at ``start``.
+
+        Parameters
+        ----------
+        newdata : DataFrame
+            A row per profile. Its covariates hold throughout the interval.
+        times : float or list of float
+            The ends of the intervals.
+        start : float, str or Series, optional
+            Their beginning. It is required after a fit with delayed entry, and is 0 otherwise.
+        alpha : float
+            The limits are at level ``1 - alpha``, and are formed on the log cumulative hazard.
+        extend : bool
+            Give estimates that reach outside the observed follow-up, or the range of a B-spline,
+            instead of withholding or refusing them.
+        intervals : bool
+            False skips the standard errors, and works after ``remove_data``.
+
+        Returns
+        -------
+        DataFrame
+            ``time``, ``risk``, ``se``, ``lower`` and ``upper``, a row per profile and time,
+            indexed by the labels of ``newdata``. A profile that lacks a covariate, and a time
+            before its start, give NaN. The errors follow the fit's ``cov_type``.
+        """
+        request = self.risk_request(newdata, times, start, extend)
+        log_hazard, error = self._log_hazard(request, intervals)
+        with np.errstate(over="ignore"):
+            hazard = np.exp(log_hazard)
+            _, lower, upper = -np.expm1(-np.exp(log_hazard + _limits(alpha) * error))
+        se = np.exp(log_hazard - hazard) * error
+        return request.tidy(risk=-np.expm1(-hazard), se=se, lower=lower, upper=upper)
+
+    def plot_risk(
+        self,
+        newdata: Any,
+        times: ArrayLike | None = None,
+        start: float | None = None,
+        *,
+        labels: Sequence[Any] | None = None,
+        alpha: float = 0.05,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Draw each profile's risk curve with its pointwise band, labelled by its index."""
+        if times is None:
+            events = np.unique(self.baseline.times[self.baseline.times >= (start or 0)])
+            chosen = np.linspace(0, len(events) - 1, _PLOTTED_TIMES * bool(len(events))).round()
+            end = self.baseline.observed[:, 1].max()
+            times = np.unique(np.r_[start or 0, events[chosen.astype(np.intp)], end])
+        risks = self.absolute_risk(newdata, np.sort(requested_times(times)), start, alpha=alpha)
+        return risk_plot(
+            risks, list(self._as_frame(newdata).index if labels is None else labels), ax
+        )
+
+
+def _limits(alpha: float) -> Floats:
+    """Return the multiples of a standard error for the estimate, the lower and the upper limit."""
+    return np.array([[0.0], [-1.0], [1.0]]) * ndtri(1 - check_alpha(alpha) / 2)
+
+
+def _check_size(profiles: int, times: int) -> None:
+    if profiles * times > MAX_PREDICTIONS:
+        raise ValueError(
+            f"{profiles:,} profiles at {times:,} times is past the limit of {MAX_PREDICTIONS:,} "
+            "estimates. Ask for fewer at once."
+        )
