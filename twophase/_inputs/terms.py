@@ -97,10 +97,23 @@ class Terms(Stored):
         With ``intercept=False`` the model has a baseline in its place: factors are coded as if
         there were an intercept, and ``strata()`` is allowed.
         """
+        states: dict[str, list[dict[str, Any]]] = {}
+        factors = evaluate_factors(formula, rows, states, functions)
+        return cls.of_factors(formula, rows, factors, states, intercept=intercept)
+
+    @classmethod
+    def of_factors(
+        cls,
+        formula: Formula,
+        rows: Rows,
+        factors: dict[str, Factor],
+        states: dict[str, list[dict[str, Any]]],
+        *,
+        intercept: bool,
+    ) -> tuple[Terms, Covariates]:
+        """Do what ``learn`` does, with factors that have been evaluated already."""
         parsed = formula.parsed
         _check_specials(parsed.terms, strata_allowed=not intercept)
-        states: dict[str, list[dict[str, Any]]] = {}
-        factors = _evaluate_factors(formula, rows, states, functions, extrapolate=False)
         has_intercept = intercept and parsed.has_intercept
         term_blocks = _term_blocks(parsed.terms, factors, has_intercept or not intercept)
         blocks = [block for own in term_blocks.values() for block in own]
@@ -151,7 +164,7 @@ class Terms(Stored):
 
         With ``extrapolate``, a B-spline is held at its edge beyond its range instead of refusing.
         """
-        factors = _evaluate_factors(
+        factors = evaluate_factors(
             self.formula, rows, self.states, functions, extrapolate, self.levels
         )
         strata = _crossed_strata(self.formula.parsed.terms, factors, len(rows))
@@ -181,7 +194,7 @@ class Terms(Stored):
         filled = int(self.has_intercept)
         matrix[:filled] = 1.0
         for block in self.blocks:
-            product, *others = (self._columns(use, factors[use[0]]) for use in block)
+            product, *others = (self.factor_columns(use, factors[use[0]]) for use in block)
             for other in others:
                 product = (other[:, None] * product).reshape(len(other) * len(product), size)
             matrix[filled : filled + len(product)] = product
@@ -195,7 +208,8 @@ class Terms(Stored):
                 offset = values[0] + (0.0 if offset is None else offset)
         return Covariates(matrix.T, offset, strata)
 
-    def _columns(self, use: tuple[str, bool], factor: Factor) -> Floats:
+    def factor_columns(self, use: tuple[str, bool], factor: Factor) -> Floats:
+        """Return the columns (by rows) that one use of a factor in a block contributes."""
         if isinstance(factor, Category):
             return self.codings[use].T.take(factor.groups.codes, axis=1)
         return factor[use[1] :]
@@ -227,16 +241,19 @@ def _check_specials(terms: Iterable[Term], strata_allowed: bool) -> None:
                 raise ValueError(f"{factor.text} needs a model with a baseline hazard; use C().")
 
 
-def _evaluate_factors(
+def evaluate_factors(
     formula: Formula,
     rows: Rows,
     states: dict[str, list[dict[str, Any]]],
-    functions: Functions | None,
-    extrapolate: bool,
+    functions: Functions | None = None,
+    extrapolate: bool = False,
     levels: dict[str, Groups] | None = None,
+    only: Iterable[Expression] | None = None,
 ) -> dict[str, Factor]:
+    """Evaluate the formula's factors, or ``only`` some of them, on complete rows."""
     factors: dict[str, Factor] = {}
-    for expression in dict.fromkeys(factor for term in formula.parsed.terms for factor in term):
+    every = (factor for term in formula.parsed.terms for factor in term)
+    for expression in dict.fromkeys(every if only is None else only):
         text = expression.text
         if expression.is_name:
             values = rows.numbers(text)

@@ -63,6 +63,8 @@ class Design(Stored, ABC):
     """
 
     valid_estimators: ClassVar[str] = "CoxPH and GLM with their default, weighted estimator"
+    # Where selection ranked subjects by a working model: each one's outcome less its expectation.
+    working_residual: Floats | None = None
 
     def __init__(
         self,
