@@ -25,6 +25,10 @@ class BoundaryWarning(TwoPhaseWarning):
     """A parameter is on the boundary of its range."""
 
 
+class IdentificationWarning(TwoPhaseWarning):
+    """The design or the layout of the data leaves a parameter undetermined."""
+
+
 class MissingDataWarning(TwoPhaseWarning):
     """Rows with missing values were dropped from an analysis with no design."""
 
