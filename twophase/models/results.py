@@ -178,7 +178,8 @@ class Results(Stored, WaldTests):
         frame = self._as_frame(newdata)
         check_frame(frame, "newdata")
         known = self._strata()
-        names = self.model.param_names if terms is None else terms.formula.required(response=False)
+        effects = self.model.param_names[: self._effect_count()]
+        names = effects if terms is None else terms.formula.required(response=False)
         extras = ["strata"] * (known is not None) + ["offset"] * self._has_offset()
         rows = Rows(frame)
         lacking = rows.missing([*names, *extras] if terms is None else names)
@@ -213,7 +214,7 @@ class Results(Stored, WaldTests):
             return pd.DataFrame([newdata] if one_row else newdata)
         if self.model.terms is not None:
             raise TypeError(f"newdata must be a DataFrame; got {type(newdata).__name__}.")
-        names = self.model.param_names
+        names = self.model.param_names[: self._effect_count()]
         array = np.asarray(newdata)
         array = array[:, None] if array.ndim == 1 and len(names) == 1 else np.atleast_2d(array)
         if array.shape[1] != len(names):
