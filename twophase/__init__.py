@@ -6,6 +6,7 @@ from twophase._support.warnings import (
     BoundaryWarning,
     ConvergenceWarning,
     ExtrapolationWarning,
+    IdentificationWarning,
     MissingDataWarning,
     SeparationWarning,
     TwoPhaseWarning,
@@ -14,9 +15,12 @@ from twophase._support.warnings import (
 from twophase.designs.base import Design, load_design
 from twophase.designs.bernoulli import Bernoulli
 from twophase.designs.case_cohort import CaseCohort
+from twophase.designs.response_pattern import ResponsePattern
 from twophase.designs.stratified import Stratified
 from twophase.models.cox.model import CoxPH
 from twophase.models.cox.results import CoxPHResults
+from twophase.models.marginalized.model import MarginalizedTransition
+from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.results import Results, load_results
 
 __version__ = "0.1.0"
@@ -30,7 +34,11 @@ __all__ = [
     "CoxPHResults",
     "Design",
     "ExtrapolationWarning",
+    "IdentificationWarning",
+    "MarginalizedTransition",
+    "MarginalizedTransitionResults",
     "MissingDataWarning",
+    "ResponsePattern",
     "Results",
     "SeparationWarning",
     "Stratified",

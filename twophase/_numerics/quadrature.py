@@ -14,6 +14,7 @@ import numpy as np
 
 from twophase._numerics.arrays import Floats
 
+MAX_LEVEL = 8
 _REACH = 5.2
 _WIDENING = 0.8
 _MAX_REACH = 9.0

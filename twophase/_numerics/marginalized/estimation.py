@@ -147,6 +147,15 @@ def _estimate(likelihood: Likelihood, start: Floats | None, maxiter: int, level:
     )
 
 
+def information_at(likelihood: Likelihood, params: Floats, level: int) -> Floats:
+    """Return minus the Hessian, whatever the scale of the columns."""
+    regressors, basis = _orthonormalize(likelihood.regressors)
+    scaled = Likelihood(likelihood.response, regressors, likelihood.weights, likelihood.sampling)
+    inverse, grid = np.linalg.inv(basis), Quadrature(level)
+    point = scaled.evaluate(inverse @ params, grid)
+    return np.asarray(inverse.T @ scaled.information(point, grid) @ inverse)
+
+
 class _Curvature:
     """An information matrix, split into the directions in which it is flat and the others."""
 

@@ -1,0 +1,1 @@
+"""The marginalized transition and latent variable model for repeated binary responses."""

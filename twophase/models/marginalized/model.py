@@ -1,0 +1,390 @@
+"""The marginalized transition and latent variable model: its data, likelihood and fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy.linalg import block_diag
+
+from twophase._inputs.columns import Column, as_indicator
+from twophase._inputs.formula import Formula
+from twophase._inputs.subjects import column_name
+from twophase._numerics.arrays import Bools, Floats
+from twophase._numerics.marginalized.estimation import estimate, information_at
+from twophase._numerics.marginalized.likelihood import Evaluation, Likelihood, Regressors
+from twophase._numerics.quadrature import MAX_LEVEL, Quadrature
+from twophase._numerics.scaling import standardize
+from twophase._support.messages import check_choice, some
+from twophase._support.parallel import Seed
+from twophase.designs.base import Design, Replicate
+from twophase.designs.sample import Sample
+from twophase.models.arrays import ArrayInput
+from twophase.models.base import Model, Solution
+from twophase.models.marginalized import formulas
+from twophase.models.marginalized.formulas import DEPENDENCE, Matrices, dependence_names
+from twophase.models.marginalized.results import MarginalizedTransitionResults
+from twophase.models.marginalized.solution import MarginalizedSolution
+from twophase.models.marginalized.visits import VisitOrder
+
+ESTIMATORS = {"acml": "ascertainment-corrected likelihood", "wl": "weighted likelihood"}
+
+
+class MarginalizedTransition(Model):
+    """Marginal logistic regression for repeated binary responses, with a full likelihood.
+
+    The mean is ``logit P(y_j = 1) = x_j @ beta + offset``. Dependence is modelled apart from it::
+
+        logit P(y_j = 1 | y_{j-1}, z) = Delta_j + gamma y_{j-1} + sigma z
+
+    with z standard normal for each subject, and Delta_j whatever gives that mean. The lag is the
+    previous observed response, and 0 at the first visit. Most users want ``from_formula``.
+
+    Parameters
+    ----------
+    endog, exog : array_like
+        The response and the mean's covariates, constant included, with a row for each visit.
+    id, visit, offset : array_like
+        Each row's subject, time and offset.
+    transition, latent : bool, array_like or None
+        True for a constant gamma or log sigma, its covariates with their constant, or None.
+    design, estimator, grid_level
+        As in ``from_formula``.
+    """
+
+    title = "Marginalized transition model"
+    _results_class = MarginalizedTransitionResults
+    _data_names = ("offset", "exog_transition", "exog_latent", "visits")
+
+    def __init__(
+        self,
+        endog: ArrayLike,
+        exog: ArrayLike,
+        *,
+        id: ArrayLike | None = None,
+        visit: ArrayLike | None = None,
+        transition: ArrayLike | None = True,
+        latent: ArrayLike | None = True,
+        offset: ArrayLike | None = None,
+        design: Design | None = None,
+        estimator: str | None = None,
+        grid_level: int = 1,
+    ) -> None:
+        parts = [
+            formulas.array_columns(prefix, values, len(np.atleast_1d(endog)))
+            for prefix, values in zip(DEPENDENCE, (transition, latent), strict=True)
+        ]
+        _require_layout(id, visit, design, bool(parts[0]))
+        given = ArrayInput(
+            endog, exog, design, id, visit=visit, offset=offset, **parts[0], **parts[1]
+        )
+        columns = given.columns
+        visits = VisitOrder.read(columns.get("visit"), given.sample, any(parts))
+        by_transition, by_latent = (formulas.array_matrix(columns, part) for part in parts)
+        by_transition[visits.order[visits.starts]] = 0.0
+        self.id_name, self.dependence_terms = None, [None, None]
+        self._set_up(
+            as_indicator(columns["endog"]).astype(np.float64),
+            Matrices(given.covariates(), by_transition, by_latent),
+            visits,
+            given.sample,
+            estimator,
+            grid_level,
+            outcome=str(columns["endog"].name),
+            names=[*given.names, *parts[0], *parts[1]],
+            labelled=given.labelled,
+        )
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: str | Formula,
+        data: pd.DataFrame,
+        design: Design | None = None,
+        *,
+        id: Column | None = None,
+        visit: Column | None = None,
+        transition: str | Formula | None = "~ 1",
+        latent: str | Formula | None = "~ 1",
+        estimator: str | None = None,
+        subset: Column | None = None,
+        grid_level: int = 1,
+    ) -> Self:
+        """Make the model from a formula and a frame with a row for each visit.
+
+        Parameters
+        ----------
+        formula : str
+            The marginal mean. It may have ``offset(x)``, ``between(x)``, the subject's mean of x
+            over the visits analysed, and ``within(x)``, x less that mean. With no response the
+            model can only ``simulate``.
+        data : DataFrame
+            The cohort, or its sampled subjects, in any order. A row whose response is empty is a
+            missed visit.
+        design : design, optional
+            How the measured subjects were chosen. None means that everyone was measured.
+        id : str or Series
+            The subject of each row. The default is the design's.
+        visit : str or Series
+            The time or number of each visit, or an ordered Categorical. A transition needs it.
+        transition : str or None
+            The formula of gamma. ``gap`` is the time since the previous observed visit, unless
+            the data has a column of that name.
+        latent : str or None
+            The formula of log sigma.
+        estimator : {"acml", "wl"}, optional
+            Ascertainment-corrected likelihood, the default under ``ResponsePattern``, or weighted
+            likelihood, which works under any design that has weights.
+        subset : str or Series, optional
+            An indicator of the rows to analyse.
+        grid_level : int
+            The coarsest grid for the random intercept, from 1 to 8; each level has about 1.6 times
+            the nodes. The fit checks its grid and refines it, so this seldom needs setting.
+        """
+        parts = formulas.read_formulas(data, formula, transition, latent)
+        _require_layout(id, visit, design, parts[1] is not None)
+        sample = Sample.select(data, design, id=id, subset=subset, several_rows=True)
+        sample, visits = formulas.complete_visits(data, sample, parts, visit)
+        (terms, *dependence), matrices = formulas.build_matrices(data, sample, visits, parts)
+        names = list(terms.names)
+        for prefix, own in zip(DEPENDENCE, dependence, strict=True):
+            names += dependence_names(prefix, own.names if own else [])
+        model = cls.__new__(cls)
+        model.dependence_terms = dependence
+        model.id_name = design.subjects.id_name if design else column_name(data, id)
+        options = {
+            "id": model.id_name if id is None else id,
+            "visit": visit,
+            "transition": parts[1],
+            "latent": parts[2],
+        }
+        model._set_up(
+            formulas.read_response(data, sample, terms.formula),
+            matrices,
+            visits,
+            sample,
+            estimator,
+            grid_level,
+            outcome=terms.formula.outcome,
+            names=names,
+            terms=terms,
+            frame=data,
+            options=options | {"estimator": estimator, "subset": subset, "grid_level": grid_level},
+        )
+        return model
+
+    def _set_up(
+        self,
+        response: Floats,
+        matrices: Matrices,
+        visits: VisitOrder,
+        sample: Sample,
+        estimator: str | None,
+        grid_level: int,
+        **labels: Any,
+    ) -> None:
+        if estimator is None:
+            estimator = "acml" if hasattr(sample.design, "sampling_of") else "wl"
+        check_choice("estimator", estimator, ESTIMATORS)
+        check_choice("grid_level", grid_level, range(1, MAX_LEVEL + 1))
+        names = pd.Index(labels["names"])
+        if names.has_duplicates:
+            raise ValueError(
+                f"Two parameters are called {some(names[names.duplicated()])}; rename the column."
+            )
+        self.estimator = "ml" if sample.design is None else estimator
+        self.grid_level, self.visits = int(grid_level), visits
+        self.exog_transition, self.exog_latent = matrices.transition, matrices.latent
+        self.offset, self.has_offset = matrices.mean.offset, matrices.mean.offset is not None
+        self.widths = [
+            m.shape[1] for m in (matrices.mean.exog, matrices.transition, matrices.latent)
+        ]
+        self._attach(response, matrices.mean.exog, sample, **labels)
+        self.likelihood  # noqa: B018 (refuses a design that the estimator cannot use)
+
+    def with_covariates(self, data: pd.DataFrame) -> Self:
+        """Return this model on other values of the covariates, in a frame of the same rows.
+
+        The responses, the visits, and the levels and knots of the terms stay as they are.
+        """
+        if self.terms is None or not data.index.equals(self.sample.index):
+            raise ValueError("This needs a model made by from_formula, and a frame of its rows.")
+        parts = [self.terms, *self.dependence_terms]
+        _, new = formulas.build_matrices(data, self.sample, self.visits, parts)
+        return self._replace(
+            exog=new.mean.exog,
+            offset=new.mean.offset,
+            exog_transition=new.transition,
+            exog_latent=new.latent,
+            frame=data.copy(deep=False),
+        )
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Whether the objective is a true likelihood, rather than a weighted one."""
+        return self.estimator != "wl"
+
+    @cached_property
+    def regressors(self) -> Regressors:
+        """The covariates, sorted for the kernels."""
+        self.sample  # noqa: B018 (refuses once the data is removed)
+        order = self.visits.order
+        mean, transition, latent = (
+            matrix.T.take(order, axis=1).T
+            for matrix in (self.exog, self.exog_transition, self.exog_latent)
+        )
+        offset = np.zeros(len(order)) if self.offset is None else self.offset[order]
+        return Regressors(mean, transition, latent, offset, self.visits.counts)
+
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        """The estimator's objective, over the subjects that have rows."""
+        sample = self.sample
+        weights = sample.weights[sample.present] if self.estimator == "wl" else None
+        sampling = self._sampling(self.design) if self.estimator == "acml" else None
+        return Likelihood(self.endog[self.visits.order], self.regressors, weights, sampling)
+
+    def _sampling(self, design: Any) -> Floats:
+        if not hasattr(design, "sampling_of"):
+            raise ValueError(
+                "estimator='acml' needs a ResponsePattern design that is neither calibrated nor "
+                "adjusted for nonresponse. Use estimator='wl'."
+            )
+        present = self.sample.present
+        members = design.subjects.ids.get_indexer(self.sample.ids[present])
+        if (members < 0).any():
+            raise ValueError(
+                f"The design does not know id {some(self.sample.ids[present][members < 0])}."
+            )
+        events = np.add.reduceat(self.endog[self.visits.order], self.visits.starts)
+        return design.sampling_of(members, self.visits.counts, events)
+
+    def for_sample(self, values: Floats) -> Floats:
+        """Give every subject of ``sample.ids`` a row; zero for one with no visit analysed."""
+        spread = np.zeros((self.sample.count, *values.shape[1:]))
+        spread[self.sample.present] = values
+        return spread
+
+    def _at(self, params: Any, likelihood: Likelihood | None = None) -> Evaluation:
+        grid = Quadrature(self.grid_level)
+        return (likelihood or self.likelihood).evaluate(self._read_params(params), grid)
+
+    def _read_params(self, params: Any) -> Floats:
+        names = self.param_names
+        if isinstance(params, (Mapping, pd.Series)) and set(params.keys()) == set(names):
+            params = [params[name] for name in names]
+        unlabelled = not isinstance(getattr(params, "index", None), pd.Index) or isinstance(
+            params.index, pd.RangeIndex
+        )
+        if not unlabelled or np.shape(params) != (len(names),) or not np.isfinite(params).all():
+            raise ValueError(f"params must be finite numbers for {', '.join(names)}.")
+        return np.asarray(params, dtype=np.float64)
+
+    def loglike(self, params: ArrayLike) -> float:
+        """Return the log-likelihood: ascertainment-corrected or weighted under a design."""
+        return self._at(params).value
+
+    def loglikeobs(self, params: ArrayLike) -> Floats:
+        """Return each subject's term of ``loglike``, in the order of ``sample.ids``."""
+        terms = self.likelihood.subject_loglikes(self._at(params).contributions)
+        return self.for_sample(self.likelihood.weights * terms)
+
+    def subject_likelihoods(self, params: ArrayLike, design: Design | None = None) -> pd.DataFrame:
+        """Return each subject's log P(responses) and log P(sampled) given its covariates, by id.
+
+        The columns are ``loglike``, neither weighted nor corrected, and ``log_ascertainment``.
+        That is under ``design``, a ``ResponsePattern`` that is by default the one that this model
+        corrects for, and is zero with none.
+        """
+        likelihood = self.likelihood
+        if design is not None:
+            likelihood = Likelihood(
+                likelihood.response, self.regressors, None, self._sampling(design)
+            )
+        terms = self._at(params, likelihood).contributions
+        columns = {"loglike": terms.loglike, "log_ascertainment": terms.log_ascertainment}
+        return pd.DataFrame(columns, self.sample.ids[self.sample.present])
+
+    def score(self, params: ArrayLike) -> Floats:
+        """Return the gradient of ``loglike``."""
+        return self._at(params).score
+
+    def score_obs(self, params: ArrayLike) -> Floats:
+        """Return each subject's term of ``score``, in the order of ``sample.ids``."""
+        scores = self.likelihood.subject_scores(self._at(params).derivatives)
+        return self.for_sample(self.likelihood.weights[:, None] * scores)
+
+    def hessian(self, params: ArrayLike) -> Floats:
+        """Return the Hessian of ``loglike``."""
+        self._check_rank()
+        return -information_at(self.likelihood, self._read_params(params), self.grid_level)
+
+    def simulate(self, params: Any, *, rng: Seed = None) -> pd.Series:
+        """Draw 0/1 responses at the analysed visits, indexed like the data.
+
+        ``params`` is in the order of ``exog_names``, or a mapping by those names. The responses are
+        the population's: they are not conditioned on being sampled.
+        """
+        predictors = self.regressors.predictors(self._read_params(params))
+        drawn = self.regressors.series().simulate(predictors, np.random.default_rng(rng))
+        return self.sample.like_data(drawn, self.outcome or None, self.visits.order)
+
+    def _check_rank(self) -> None:
+        blocks = []
+        later = self.exog_transition[self.visits.order[self.visits.later]]
+        for matrix in (self.exog, later, self.exog_latent):
+            constants = np.flatnonzero((matrix == matrix[:1]).all(axis=0) & matrix.any(axis=0))
+            columns = (
+                standardize(matrix.T, center=len(constants) > 0)[0] if matrix.size else matrix.T
+            )
+            columns[constants[:1]] = 1.0
+            blocks.append(columns @ columns.T / max(len(matrix), 1))
+        self._refuse_collinear(block_diag(*blocks), 1.0, "constant in the visits analysed")
+
+    def _maximize(self, start: Floats | None, maxiter: int) -> MarginalizedSolution:
+        if not self.outcome:
+            raise ValueError("A fit needs a response left of the ~; this model can only simulate.")
+        if self.endog.min() == self.endog.max():
+            raise ValueError(f"{self.outcome!r} is {self.endog[0]:g} in every row analysed.")
+        self._check_rank()
+        found = estimate(self.likelihood, start, maxiter=maxiter, level=self.grid_level)
+        return MarginalizedSolution(self, found)
+
+    def _solution_at(self, params: Floats) -> MarginalizedSolution:
+        return self._maximize(params, 100)
+
+    def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+        weights, own = replicate.weights, self.likelihood
+        if self.design is not None and self.is_likelihood:
+            weights = replicate.multiplicity[self.design.sample]
+        resampled = Likelihood(
+            own.response, own.regressors, weights[self.sample.present], own.sampling
+        )
+        found = estimate(resampled, start, level=self.grid_level)
+        return found.params, found.diverging | found.unidentified | (not found.converged)
+
+    def _report_failures(self, solution: Any) -> None:
+        general = Solution(self, solution.params, solution.llf)
+        general.converged, general.iterations = solution.converged, solution.iterations
+        general.diverging, general.notes = solution.separated, solution.notes
+        super()._report_failures(general)
+        solution.report()
+
+    def _facts(self) -> dict[str, Any]:
+        counts = self.visits.counts
+        return {
+            "Visits a subject": f"{counts.min():,} to {counts.max():,}",
+            "Responses": int(self.endog.sum()),
+            "Estimator": ESTIMATORS.get(self.estimator, "maximum likelihood"),
+        }
+
+
+def _require_layout(id: Any, visit: Any, design: Design | None, has_transition: bool) -> None:
+    if id is None and design is None:
+        raise ValueError("Give id=, which says whose visit each row is.")
+    if visit is None and has_transition:
+        raise ValueError("Give visit=, which puts each subject's rows in order for the transition.")

@@ -1,0 +1,178 @@
+"""Results of the marginalized model: marginal predictions, tests and simulation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from scipy.special import expit
+
+from twophase._inputs.columns import as_groups, has_column
+from twophase._inputs.rows import Rows
+from twophase._inputs.terms import Covariates
+from twophase._support.messages import check_alpha, check_choice
+from twophase._support.parallel import Seed
+from twophase._support.report import Contents
+from twophase.models.base import Bootstrap
+from twophase.models.marginalized.formulas import DEPENDENCE, dependence_names
+from twophase.models.marginalized.solution import MarginalizedSolution
+from twophase.models.marginalized.visits import splits_by_subject, subject_functions
+from twophase.models.results import NotValidError, Results
+
+
+@dataclass(frozen=True)
+class MarginalPrediction:
+    """Marginal probabilities, held as log odds and their standard errors."""
+
+    linpred: pd.Series
+    se_linpred: pd.Series
+
+    @property
+    def predicted_mean(self) -> pd.Series:
+        """The probabilities."""
+        return expit(self.linpred)
+
+    @property
+    def se_mean(self) -> pd.Series:
+        """Their standard errors, by the delta method."""
+        return self.se_linpred * expit(self.linpred) * expit(-self.linpred)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return intervals that are symmetric in the log odds."""
+        margin = stats.norm.isf(check_alpha(alpha) / 2) * self.se_linpred
+        return expit(pd.DataFrame({0: self.linpred - margin, 1: self.linpred + margin}))
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the columns ``mean``, ``mean_se``, ``mean_ci_lower`` and ``mean_ci_upper``."""
+        limits = self.conf_int(alpha)
+        columns = {"mean": self.predicted_mean, "mean_se": self.se_mean}
+        return pd.DataFrame(columns | {"mean_ci_lower": limits[0], "mean_ci_upper": limits[1]})
+
+
+class MarginalizedTransitionResults(Results):
+    """A fit of ``MarginalizedTransition``.
+
+    Attributes
+    ----------
+    on_boundary : bool
+        Whether sigma was estimated as zero.
+    grid_level : int
+        The level of the grid that gave the estimates.
+    quadrature_error : float
+        How far the last refinement of the grid moved the estimates, in standard errors.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        solution: MarginalizedSolution,
+        covariance: np.ndarray,
+        cov_type: str,
+        bootstrap: Bootstrap | None = None,
+    ) -> None:
+        super().__init__(model, solution, covariance, cov_type, bootstrap)
+        found = solution.found
+        self.on_boundary, self.identified = found.on_boundary, not solution.unidentified.any()
+        self.grid_level, self.quadrature_error = found.quadrature.level, found.quadrature_error
+        self.gaps = model.visits.describe_gaps()
+
+    def predict(self, exog: Any = None, which: str = "mean") -> pd.Series:
+        """Return marginal probabilities, or log odds with ``which="linear"``.
+
+        ``exog`` is new data; by default, the fitted rows. A row that lacks a covariate gives NaN.
+        ``within(x)`` and ``between(x)`` use the rows that each id has in the new data.
+        """
+        check_choice("which", which, ("mean", "linear"))
+        eta = super().predict(exog)
+        return expit(eta) if which == "mean" else eta
+
+    def get_prediction(self, exog: Any = None) -> MarginalPrediction:
+        """Return marginal probabilities with their intervals; see its ``summary_frame()``."""
+        if exog is None:
+            covariates = Covariates(self.model.exog, self.model.offset)
+            spread = self.model.sample.like_data
+        else:
+            profiles = self.profiles(exog)
+            covariates = profiles.covariates
+
+            def spread(values: np.ndarray) -> pd.Series:
+                return pd.Series(profiles.spread(values), profiles.frame.index)
+
+        x, beta = covariates.exog, slice(self._effect_count())
+        variance = np.einsum("ij,ij->i", x @ self.covariance[beta, beta], x)
+        variance[x[:, self.withheld[beta]].any(axis=1)] = np.nan
+        errors = np.sqrt(np.maximum(variance, 0))
+        return MarginalPrediction(spread(self.linear_predictor(covariates)), spread(errors))
+
+    def simulate(self, *, rng: Seed = None) -> pd.Series:
+        """Draw responses for the fitted rows at the estimates; see the model's ``simulate``."""
+        return self.model.simulate(self.params, rng=rng)
+
+    def _new_covariates(self, rows: Rows, extrapolate: bool) -> Covariates:
+        terms, functions = self.model.terms, None
+        if splits_by_subject(terms.formula):
+            name = self.model.id_name
+            if name is None or not has_column(rows.data, name):
+                raise ValueError(
+                    "within() and between() need each subject's visits: newdata must have the "
+                    f"column that id= named ({name!r})."
+                )
+            functions = subject_functions(as_groups(rows.column(name, "id")).codes)
+        return terms.covariates(rows, functions=functions, extrapolate=extrapolate)
+
+    def compare_lr_test(self, restricted: Any) -> tuple[float, float, int]:
+        """Return the likelihood-ratio statistic, p-value and degrees of freedom.
+
+        ``restricted`` is the fit of a model nested in this one, on the same rows. If it lacks the
+        random intercept, sigma = 0 is on the boundary, and the p-value is that of an equal mixture
+        of chi-squared distributions with these degrees of freedom and with one fewer.
+        """
+        statistic, pvalue, degrees = super().compare_lr_test(restricted)
+        own, theirs = self.model.widths, restricted.model.widths
+        if any(np.greater(theirs, own)):
+            raise ValueError("A likelihood-ratio test needs a model that is nested in this one.")
+        drops_latent = own[2] and not theirs[2]
+        if not self.identified or (drops_latent and own[2] > 1):
+            raise NotValidError(
+                "The likelihood ratio has no chi-squared distribution where a parameter is not "
+                "identified, as sigma's covariates are not when sigma is 0. Compare smaller models."
+            )
+        if drops_latent:
+            fewer = stats.chi2.sf(statistic, degrees - 1) if degrees > 1 else statistic < 1e-6
+            pvalue = (pvalue + float(fewer)) / 2
+        return statistic, pvalue, degrees
+
+    @property
+    def term_positions(self) -> dict[str, list[int]]:
+        """The positions in ``params`` of each term's coefficients, in all three formulas."""
+        model = self.model
+        if model.terms is None:
+            return super().term_positions
+        positions, start = dict(model.terms.positions), model.widths[0]
+        for prefix, terms in zip(DEPENDENCE, model.dependence_terms, strict=True):
+            if terms is not None:
+                labels = dependence_names(prefix, list(terms.positions))
+                for label, own in zip(labels, terms.positions.values(), strict=True):
+                    positions[label] = [start + place for place in own]
+                start += len(terms.names)
+        return positions
+
+    def _effect_count(self) -> int:
+        return self.model.widths[0]
+
+    def _contents(self, title: str | None, alpha: float, xname: list[str] | None) -> Contents:
+        # These are not among ``facts``, which nested fits must share.
+        contents = super()._contents(title, alpha, xname)
+        names, extra = self.model.param_names, {"Gaps": self.gaps}
+        if self.on_boundary:
+            extra["sigma"] = "0 (on the boundary)"
+        elif self.model.widths[2]:
+            if self.model.widths[2] == 1 and names[-1] == "log_sigma" and not self.withheld[-1]:
+                extra["sigma"] = float(np.exp(self.params[-1]))
+            moved = max(self.quadrature_error, 1e-4)
+            extra["Quadrature"] = f"level {self.grid_level}, checked to {moved:.1g} standard errors"
+        facts = {**contents.facts, **{name: value for name, value in extra.items() if value}}
+        return replace(contents, facts=facts)

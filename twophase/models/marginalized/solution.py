@@ -1,0 +1,117 @@
+"""The marginalized model at its estimates, and what can be wrong with them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from twophase._numerics.arrays import Bools, Floats
+from twophase._numerics.marginalized.estimation import QUADRATURE_TOLERANCE, Estimate
+from twophase._numerics.marginalized.likelihood import MAX_SIGMA
+from twophase._support.messages import some
+from twophase._support.warnings import (
+    BoundaryWarning,
+    ConvergenceWarning,
+    IdentificationWarning,
+    warn,
+)
+from twophase.models.base import Solution
+
+
+class MarginalizedSolution(Solution):
+    """An estimate, with the parameters whose errors are withheld told apart by cause."""
+
+    def __init__(self, model: Any, found: Estimate) -> None:
+        super().__init__(model, found.params, found.loglike)
+        self.found = found
+        self.converged, self.iterations = found.converged, found.iterations
+        _, transition, latent = model.regressors.parts
+        # A pair of responses has one association, which either kind of dependence can supply.
+        self._only_pairs = model.visits.counts.max() == 2 and all(model.widths[1:])
+        self.unidentified = found.unidentified.copy()
+        self.unidentified[transition.start :] |= self._only_pairs
+        self.diverging = found.diverging | self.unidentified
+        self.separated = self.diverging & ~self.unidentified
+        self._at_limit = np.zeros_like(self.separated)
+        self._at_limit[latent] = self.separated[latent]
+        self._sigma = model.regressors.predictors(found.params).sigma
+        if self._at_limit.any() and self._sigma.max() > 0.99 * MAX_SIGMA:
+            self._at_limit[transition] = self.separated[transition]
+        self.separated &= ~self._at_limit
+
+    @cached_property
+    def inverse_information(self) -> Floats:
+        """The model-based covariance."""
+        return self.found.covariance
+
+    @cached_property
+    def influence(self) -> Floats:
+        """Influence values whose sum, with the design's weights, is the estimate's error."""
+        model = self.model
+        return model.for_sample(self.found.influence * model.likelihood.selection[:, None])
+
+    def covariance(self, cov_type: str) -> Floats:
+        """Return the covariance; a true likelihood's sandwich has no weights in it."""
+        if self.model.is_likelihood and cov_type != "nonrobust":
+            return self.found.influence.T @ self.found.influence
+        return super().covariance(cov_type)
+
+    def report(self) -> None:
+        """Warn of everything but separation and non-convergence, and add it to the notes."""
+        if self.unidentified.any():
+            self.notes.append(warn(IdentificationWarning, self._why_unidentified()))
+        if self._at_limit.any():
+            self.notes.append(warn(BoundaryWarning, self._where_sigma_is()))
+        if self.found.quadrature_error > QUADRATURE_TOLERANCE:
+            message = (
+                "The integral over the random intercept did not settle: the last refinement moved "
+                f"the estimates by {self.found.quadrature_error:.2g} standard errors. Raise "
+                "grid_level."
+            )
+            self.notes.append(warn(ConvergenceWarning, message))
+        sampling = self.model.likelihood.sampling
+        if sampling is not None and (sampling == 0).any():
+            self.notes.append(
+                "A response pattern had no chance of selection, so the intercept, sigma and the "
+                "effects of covariates that are constant in time rest on the form of the model."
+            )
+        if sampling is not None and (sampling != sampling[0]).any():
+            self.notes.append(
+                "The sampling probabilities vary by subject. Whatever they depend on is assumed to "
+                "be in the model, or independent of the responses given its covariates."
+            )
+
+    def _names(self, chosen: Bools) -> str:
+        return some([self.model.param_names[place] for place in np.flatnonzero(chosen)])
+
+    def _why_unidentified(self) -> str:
+        sampling = self.model.likelihood.sampling
+        causes = []
+        if sampling is not None and (sampling == 0).any():
+            causes.append("a response pattern had no chance of selection")
+        if self._only_pairs:
+            causes.append(
+                "two visits cannot tell a transition from a random intercept (set transition=None "
+                "or latent=None)"
+            )
+        return (
+            f"The data cannot identify {self._names(self.unidentified)}: "
+            f"{', and '.join(causes) or 'too few subjects have the visits that it needs'}. Such "
+            "an estimate is arbitrary, and its standard error, interval and p-value are withheld."
+        )
+
+    def _where_sigma_is(self) -> str:
+        withheld = f"The standard errors of {self._names(self._at_limit)} are withheld"
+        if self.found.on_boundary:
+            return (
+                "sigma is 0, on the boundary of its range, so this is the fit with latent=None; "
+                f"log_sigma stands for minus infinity. {withheld}."
+            )
+        if self._sigma.max() > 0.99 * MAX_SIGMA:
+            return (
+                f"sigma reached its limit of {MAX_SIGMA:g} and was still rising: responses hardly "
+                f"vary within subjects. {withheld}."
+            )
+        return f"sigma is 0 for some subjects, on the boundary of its range. {withheld}."
