@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import pickle
+import threading
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,8 +18,7 @@ Seed = int | np.integer | np.random.SeedSequence | np.random.Generator | None
 Outcome = TypeVar("Outcome")
 
 MAX_REPLICATES = 10_000_000
-_BATCHES_PER_WORKER = 16
-_LARGEST_BATCH = 50
+_this_thread = threading.local()
 
 
 def draw_entropy(rng: Seed) -> int:
@@ -34,6 +38,35 @@ def check_replicates(name: str, count: int, minimum: int = 2) -> int:
     return int(count)
 
 
+class ProcessWide:
+    """A context that changes the whole process, held for as long as any thread is inside it."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._make, self._lock, self._held, self._users = make, threading.Lock(), ExitStack(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._held.enter_context(self._make())
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._held.close()
+
+
+@cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+_one_blas_thread = ProcessWide(lambda: _thread_pools().limit(limits=1))
+
+
 def run_replicates(
     task: Callable[[np.random.Generator], Outcome],
     numbers: Sequence[int],
@@ -46,28 +79,70 @@ def run_replicates(
     """Yield ``task(rng)`` for each replicate number, in order.
 
     ``n_jobs=None`` follows ``joblib.parallel_config``. ``progress=None`` shows a bar once a run
-    has lasted a second.
+    has lasted a second. A run inside a replicate shows no bar, and stays on its worker.
+
+    Every replicate has one BLAS thread, even with one worker, so that workers do not compete for
+    cores and sums are rounded in the same way for any ``n_jobs``.
     """
     # Imported here because they add 60 ms to the import of the package.
     import joblib
     from tqdm.auto import tqdm
 
-    workers = joblib.effective_n_jobs(n_jobs)
-    # A task carries its data, so it is sent once per batch rather than once per replicate.
-    size = 1 if workers == 1 else len(numbers) // (workers * _BATCHES_PER_WORKER)
-    size = min(max(size, 1), _LARGEST_BATCH)
-    batches = joblib.Parallel(n_jobs=n_jobs, return_as="generator")(
-        joblib.delayed(_run_batch)(task, numbers[start : start + size], entropy)
-        for start in range(0, len(numbers), size)
-    )
-    delay = 0 if progress else 1
-    with tqdm(total=len(numbers), desc=label, disable=progress is False, delay=delay) as bar:
-        for outcomes in batches:
-            yield from outcomes
-            bar.update(len(outcomes))
+    on_worker = getattr(_this_thread, "on_worker", None)
+    outcomes: Iterator[Outcome]
+    if on_worker:
+        outcomes = (_run(task, entropy, number, True) for number in numbers)
+    else:
+        parallel = joblib.Parallel(n_jobs=n_jobs, return_as="generator")
+        parcel, several = _Parcel(task), joblib.effective_n_jobs(parallel.n_jobs) > 1
+        outcomes = parallel(
+            joblib.delayed(_run)(parcel, entropy, number, several) for number in numbers
+        )
+    hidden = progress is False or on_worker is not None
+    with tqdm(total=len(numbers), desc=label, disable=hidden, delay=0 if progress else 1) as bar:
+        for outcome in outcomes:
+            yield outcome
+            bar.update()
 
 
-def _run_batch(
-    task: Callable[[np.random.Generator], Outcome], numbers: Sequence[int], entropy: int
-) -> list[Outcome]:
-    return [task(replicate_rng(entropy, number)) for number in numbers]
+def _run(
+    task: Callable[[np.random.Generator], Outcome], entropy: int, number: int, on_worker: bool
+) -> Outcome:
+    before = getattr(_this_thread, "on_worker", None)
+    _this_thread.on_worker = on_worker
+    try:
+        with _one_blas_thread:
+            return task(replicate_rng(entropy, number))
+    finally:
+        _this_thread.on_worker = before
+
+
+class _Parcel:
+    """A task with its data, pickled once for a run and unpickled once by each worker."""
+
+    def __init__(self, task: Callable[[np.random.Generator], Any]) -> None:
+        self.task, self.token = task, uuid.uuid4().hex
+
+    def __call__(self, rng: np.random.Generator) -> Any:
+        return self.task(rng)
+
+    @cached_property
+    def content(self) -> np.ndarray:
+        """The pickle as an array, which joblib maps into its workers' memory if it is large."""
+        import cloudpickle
+
+        return np.frombuffer(cloudpickle.dumps(self.task), dtype=np.uint8)
+
+    def __sizeof__(self) -> int:
+        return len(self.content)  # Dask sends a large argument once, and not with every batch
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _unpack, (self.token, self.content)
+
+
+def _unpack(token: str, content: np.ndarray) -> _Parcel:
+    parcel = getattr(_this_thread, "parcel", None)
+    if parcel is None or parcel.token != token:
+        parcel = _this_thread.parcel = _Parcel(pickle.loads(content.data))
+        parcel.token = token
+    return parcel
