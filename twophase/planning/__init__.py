@@ -1,0 +1,1 @@
+"""Simulation, comparing designs, allocation, and the hand-off to the laboratory."""
