@@ -22,6 +22,8 @@ from twophase.models.cox.results import CoxPHResults
 from twophase.models.marginalized.model import MarginalizedTransition
 from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.results import Results, load_results
+from twophase.planning.simulate import simulate
+from twophase.planning.simulation import Simulation
 
 __version__ = "0.1.0"
 
@@ -41,6 +43,7 @@ __all__ = [
     "ResponsePattern",
     "Results",
     "SeparationWarning",
+    "Simulation",
     "Stratified",
     "TwoPhaseWarning",
     "WeightWarning",
@@ -48,4 +51,5 @@ __all__ = [
     "load_design",
     "load_results",
     "restore",
+    "simulate",
 ]
