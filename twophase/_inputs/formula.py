@@ -219,7 +219,7 @@ def _surv_arguments(response: Expression | None) -> list[Expression] | None:
     order = [0, 1, 2, "entry", "time", "time2", "exit", "event"]
     if len(arguments) not in (2, 3) or not set(arguments) <= set(order):
         return None
-    return [arguments[key] for key in order if key in arguments]  # type: ignore[index]
+    return [arguments[key] for key in order if key in arguments]
 
 
 def _expressions(parsed: Parsed, response: bool = True) -> list[Expression]:

@@ -15,6 +15,7 @@ _MAX_HALVINGS = 40
 _NEGLIGIBLE_EIGENVALUE = 1e-13
 _DIVERGING_STEP = 1e-3
 _FAR_OUT = 20.0
+_COLLAPSE = 1e9
 
 
 class LocalModel(Protocol):
@@ -85,6 +86,18 @@ def invert_information(information: Floats) -> Floats:
     """Invert an information matrix."""
     inverse = solve_information(information, np.eye(len(information)))
     return (inverse + inverse.T) / 2
+
+
+def collapsed(information: Floats, reference: Floats) -> Bools:
+    """Flag the parameters that have all but lost the information that they had at ``reference``.
+
+    One long step along a monotone likelihood can land where the score rounds to zero, which leaves
+    ``Maximum.diverging`` no step to see.
+    """
+    variances, before = (
+        invert_information(matrix).diagonal() for matrix in (information, reference)
+    )
+    return np.asarray(variances > _COLLAPSE * before)
 
 
 def maximize(

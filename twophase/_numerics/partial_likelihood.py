@@ -20,6 +20,8 @@ from twophase._numerics.newton import solve_information
 from twophase._numerics.risk_sets import RiskSets
 
 _BLOCK_CELLS = 2**16  # a block of covariates that stays in the processor's cache
+_LARGEST_ETA = 250.0
+_SMALLEST_TOTAL = 1e-140
 
 
 class PartialLikelihood:
@@ -76,8 +78,10 @@ class PartialLikelihoodAt:
         eta = beta @ likelihood.x
         if likelihood.offset is not None:
             eta += likelihood.offset
-        # Half-way between the extremes, so that both exp(eta) and its inverse square stay finite.
-        self.shift = (eta.max() + eta.min()) / 2
+        # Half-way between the extremes, so that exp(eta) and its inverse square both stay finite;
+        # but a row far below all others may underflow, which does no harm.
+        highest = eta.max()
+        self.shift = max((highest + eta.min()) / 2, highest - _LARGEST_ETA)
         eta -= self.shift
         event_term = likelihood.event_weights @ eta[sets.events]
         self.relative_risk = np.exp(eta, out=eta)
@@ -91,6 +95,8 @@ class PartialLikelihoodAt:
         self.totals[likelihood.present == 0] = 1.0
         self.jumps = likelihood.mean_weights / self.totals
         self.value = float(event_term - likelihood.mean_weights @ np.log(self.totals))
+        if not self.totals.min() > _SMALLEST_TOTAL:
+            self.value = -np.inf
 
     def _per_event(self, slot_totals: Floats, event_values: Floats) -> Floats:
         """Turn sums over each slot's risk set into each event's, with the corrections for ties."""

@@ -33,7 +33,7 @@ def format_number(value: Any) -> str:
         return str(value)
     if np.isnan(value):
         return "-"
-    size = abs(value)
+    size = abs(float(value))
     if size != 0 and not 1e-3 <= size < 1e6:
         return f"{value:.2e}"
     return f"{value:.{5 if 0 < size < 0.01 else 4 if size < 10 else 2}f}"

@@ -38,7 +38,8 @@ class Stored:
             raise TypeError(f"Two stored classes are called {cls.__name__}.")
 
     def _state(self) -> dict[str, Any]:
-        derived = _derived_names(type(self))
+        cls: type = type(self)
+        derived = _derived_names(cls)
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def _restored(self) -> None:
@@ -63,7 +64,7 @@ class Stored:
 
 
 @cache
-def _derived_names(cls: type[Stored]) -> frozenset[str]:
+def _derived_names(cls: type) -> frozenset[str]:
     members = [item for base in cls.__mro__ for item in vars(base).items()]
     cached = {name for name, member in members if isinstance(member, cached_property)}
     return frozenset(cached).union(*(member for name, member in members if name == "_transient"))

@@ -96,7 +96,7 @@ class Cohort(Stored):
         moved = None
         for name, values in self.witnesses.items():
             if name in data.columns and data[name].dtype.kind in "iuf":
-                now = as_numbers(found.column(data, name, "data"), allow_missing=True)  # type: ignore[arg-type]
+                now = as_numbers(found.column(data, name, "data"), allow_missing=True)
                 if np.array_equal(now, values[numbers]):
                     return
                 if np.isin(now, values).all():

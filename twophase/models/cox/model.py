@@ -14,7 +14,7 @@ from twophase._inputs.formula import Formula
 from twophase._inputs.terms import Covariates, Terms
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats
-from twophase._numerics.newton import maximize
+from twophase._numerics.newton import collapsed, maximize
 from twophase._numerics.partial_likelihood import PartialLikelihood, PartialLikelihoodAt
 from twophase._numerics.risk_sets import RiskSets
 from twophase._numerics.scaling import Scaling, standardize
@@ -197,6 +197,10 @@ class CoxPH(Model):
     def _objective(self) -> PartialLikelihood:
         return self.weighting.likelihood() or self.cohort_likelihood
 
+    @cached_property
+    def _null_information(self) -> Floats:
+        return self._objective(np.zeros(len(self.param_names))).information
+
     def _at(self, params: ArrayLike) -> PartialLikelihoodAt:
         return self._objective(np.asarray(params) * self.scaling.spread)
 
@@ -239,7 +243,9 @@ class CoxPH(Model):
             maxiter=maxiter,
             max_step=MAX_STEP,
         )
-        return CoxSolution(self, maximum.params, maximum.at).found_by(maximum)
+        solution = CoxSolution(self, maximum.params, maximum.at).found_by(maximum)
+        solution.diverging |= collapsed(maximum.at.information, at_zero.information)
+        return solution
 
     def _solution_at(self, params: Floats) -> CoxSolution:
         return CoxSolution(self, params * self.scaling.spread, self._at(params))
@@ -248,7 +254,8 @@ class CoxPH(Model):
         weighting, spread = self.weighting, self.scaling.spread
         objective = weighting.likelihood(replicate) or weighting.cohort_likelihood(replicate)
         maximum = maximize(objective, start * spread, max_step=MAX_STEP)
-        return maximum.params / spread, maximum.diverging | (not maximum.converged)
+        lost = collapsed(maximum.at.information, self._null_information)
+        return maximum.params / spread, maximum.diverging | lost | (not maximum.converged)
 
     def _default_cov_type(self) -> str:
         # A subject's repeated events are seldom independent, as the information takes them to be.

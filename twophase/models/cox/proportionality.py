@@ -44,8 +44,8 @@ def proportional_hazards_test(
     for name, own in (terms | {"GLOBAL": list(range(len(score)))}).items():
         block = variance[np.ix_(own, own)]
         degrees = np.linalg.matrix_rank(block, rtol=1e-10, hermitian=True)
-        statistic = score[own] @ np.linalg.pinv(block, rtol=1e-10, hermitian=True) @ score[own]
-        statistic = np.nan if solution.diverging[own].any() else statistic
+        inverse = np.linalg.pinv(block, rtol=1e-10, hermitian=True)
+        statistic = np.nan if solution.diverging[own].any() else score[own] @ inverse @ score[own]
         rows[name] = statistic, degrees, stats.chi2.sf(statistic, degrees)
     return pd.DataFrame.from_dict(rows, "index", columns=["statistic", "df", "pvalue"])
 
