@@ -15,10 +15,13 @@ from twophase._support.warnings import (
 from twophase.designs.base import Design, load_design
 from twophase.designs.bernoulli import Bernoulli
 from twophase.designs.case_cohort import CaseCohort
+from twophase.designs.case_control import CaseControl
 from twophase.designs.response_pattern import ResponsePattern
 from twophase.designs.stratified import Stratified
 from twophase.models.cox.model import CoxPH
 from twophase.models.cox.results import CoxPHResults
+from twophase.models.glm.model import GLM
+from twophase.models.glm.results import GLMResults
 from twophase.models.marginalized.model import MarginalizedTransition
 from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.results import Results, load_results
@@ -28,14 +31,17 @@ from twophase.planning.simulation import Simulation
 __version__ = "0.1.0"
 
 __all__ = [
+    "GLM",
     "Bernoulli",
     "BoundaryWarning",
     "CaseCohort",
+    "CaseControl",
     "ConvergenceWarning",
     "CoxPH",
     "CoxPHResults",
     "Design",
     "ExtrapolationWarning",
+    "GLMResults",
     "IdentificationWarning",
     "MarginalizedTransition",
     "MarginalizedTransitionResults",

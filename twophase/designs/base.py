@@ -137,6 +137,10 @@ class Design(Stored, ABC):
         """Return the subcohort as a design, if ``is_case`` of those in ``sample[members]`` fits."""
         self.refuse(who, "a CaseCohort design that is neither calibrated nor adjusted")
 
+    def require_outcome_fractions(self, who: str, members: Ints, is_case: Bools) -> Floats:
+        """Return the sampling fractions of ``sample[members]``, had each been a control or a case."""
+        self.refuse(who, "a CaseControl, CaseCohort or Stratified design drawn on the outcome")
+
     def refuse(self, who: str, need: str) -> NoReturn:
         """Raise the error for an estimator that needs something that this design lacks."""
         raise ValueError(

@@ -137,9 +137,14 @@ class CellDesign(Design):
             outcome_names=outcome_names,
         )
 
+    @property
+    def _excused_cells(self) -> Bools:
+        """Flag the cells from which the design itself calls for fewer than two subjects."""
+        return np.zeros(len(self.cells), dtype=bool)
+
     def refuse_empty_cells(self) -> None:
         """Refuse cells that have subjects and no sampled one."""
-        empty = (self.cell_sizes > 0) & (self.cell_samples == 0)
+        empty = (self.cell_sizes > 0) & (self.cell_samples == 0) & ~self._excused_cells
         if empty.any():
             raise ValueError(
                 f"Nobody is sampled from {self.cells.describe(empty)}, so weights cannot represent "
@@ -152,6 +157,23 @@ class CellDesign(Design):
         super().require_weights()
         self.refuse_empty_cells()
 
+    def require_outcome_fractions(self, who: str, members: Ints, is_case: Bools) -> Floats:
+        """Pair the cells that differ only in the outcome. One that nobody is in counts as whole."""
+        self.require_weights()
+        index, cells = self.cells.to_index(), self.cells.codes[self.sample[members]]
+        for level in reversed(range(len(self.cells.names))):
+            status, values = pd.factorize(index.get_level_values(level))
+            flipped = status[cells] != is_case
+            if len(values) == 2 and (flipped.all() or not flipped.any()):
+                strata = index.droplevel(level).factorize()[0] if index.nlevels > 1 else 0 * status
+                filled = self.cell_samples > 0
+                fractions = np.ones((len(index), 2))
+                fractions[strata[filled], (status ^ flipped[0])[filled]] = (
+                    self.cell_samples[filled] / self.cell_sizes[filled]
+                )
+                return fractions[strata[cells]]
+        self.refuse(who, "as its outcome the very one that the sample was drawn on")
+
     def phase_two(self, influence: Floats, *, unbiased: bool = True) -> Floats:
         """Apply N^2 (1 - n / N) S / n in each cell; S divides by n - 1 if ``unbiased``, else n."""
         self._refuse_single_subjects()
@@ -162,7 +184,7 @@ class CellDesign(Design):
         return (factor[cells] * (influence.T - means.T.take(cells, axis=1))).T
 
     def _refuse_single_subjects(self) -> None:
-        alone = (self.cell_samples == 1) & (self.cell_sizes > 1)
+        alone = (self.cell_samples == 1) & (self.cell_sizes > 1) & ~self._excused_cells
         if alone.any():
             raise ValueError(
                 f"Only one subject is sampled from {self.cells.describe(alone)}, and a variance "

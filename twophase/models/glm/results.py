@@ -1,0 +1,162 @@
+"""The results of a generalized linear model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from statsmodels.genmod import families
+
+from twophase._inputs.terms import Covariates
+from twophase._numerics.arrays import Floats
+from twophase._support.messages import check_choice
+from twophase._support.report import Contents
+from twophase.models.glm.prediction import Prediction
+from twophase.models.results import Results
+
+
+class GLMResults(Results):
+    """A fitted generalized linear model.
+
+    Fitted values and predictions are the cohort's, under either estimator. Fitted values and
+    residuals are unweighted and indexed like the data, and are NaN for rows that were not analysed.
+
+    Attributes
+    ----------
+    scale : float
+        Pearson's estimate of the dispersion; 1 for binomial, Poisson and negative binomial models.
+    """
+
+    def __init__(self, model: Any, solution: Any, *arguments: Any) -> None:
+        super().__init__(model, solution, *arguments)
+        self.scale = solution.scale
+        self.df_model = len(self.params) - (model.standardized.intercept is not None)
+
+    @property
+    def ratio_name(self) -> str | None:  # type: ignore[override]
+        """What the exponential of a coefficient is, if it is anything."""
+        return self.model.kind.ratio_name
+
+    @property
+    def family(self) -> families.Family:
+        """The family, as statsmodels has it."""
+        return self.model.family
+
+    def _contents(self, title: str | None, alpha: float, xname: list[str] | None) -> Contents:
+        contents = super()._contents(title, alpha, xname)
+        if not self.model.kind.has_scale:
+            return contents
+        return replace(contents, facts={**contents.facts, "Dispersion": self.scale})
+
+    def linear_predictor(self, covariates: Covariates) -> Floats:
+        """Return the linear predictor of some covariates, with their offset."""
+        eta = covariates.exog @ self.params
+        return eta if covariates.offset is None else eta + covariates.offset
+
+    def predict(self, exog: Any = None, which: str = "mean") -> pd.Series:
+        """Return the ``"mean"`` (a risk, for a binomial model) or the ``"linear"`` predictor.
+
+        ``exog`` is new data; the default is the fitted rows. A row that lacks a covariate gives NaN.
+        """
+        check_choice("which", which, ("mean", "linear"))
+        eta = super().predict(exog)
+        if which == "linear":
+            return eta
+        return pd.Series(self.model.kind.mean(eta.to_numpy()), eta.index)
+
+    def get_prediction(self, exog: Any = None, which: str = "mean") -> Prediction:
+        """Return ``predict(exog, which)`` with standard errors and confidence intervals.
+
+        Examples
+        --------
+        >>> fit.get_prediction(patients).summary_frame()  # doctest: +SKIP
+        """
+        check_choice("which", which, ("mean", "linear"))
+        if exog is None:
+            sample = self.model.sample
+            covariates, index = Covariates(self.model.exog, self.model.offset), sample.index
+            rows = sample.rows
+        else:
+            profiles = self.profiles(exog)
+            covariates, index, rows = profiles.covariates, profiles.frame.index, profiles.complete
+        x, (eta, se) = covariates.exog, np.full((2, len(index)), np.nan)
+        variance = np.einsum("ij,ij->i", x @ self.covariance, x)
+        variance[x[:, self.withheld].any(axis=1)] = np.nan
+        eta[rows], se[rows] = self.linear_predictor(covariates), np.sqrt(np.maximum(variance, 0))
+        return Prediction(index, eta, se, self.model.kind if which == "mean" else None)
+
+    @property
+    def _mean(self) -> Floats:
+        self.model.sample  # noqa: B018 (refuses once the data is removed)
+        return self.model.predict(self.params)
+
+    @property
+    def fittedvalues(self) -> pd.Series:
+        """Each row's fitted mean."""
+        return self.model.sample.like_data(self._mean, "fitted")
+
+    @property
+    def resid_response(self) -> pd.Series:
+        """The outcome less its fitted mean."""
+        return self.model.sample.like_data(self.model.endog - self._mean, "response")
+
+    @property
+    def resid_pearson(self) -> pd.Series:
+        """The response residuals over the root of the variance function."""
+        spread = self.model.sample.like_data(np.sqrt(self.family.variance(self._mean)))
+        return (self.resid_response / spread).rename("pearson")
+
+    @property
+    def resid_working(self) -> pd.Series:
+        """The response residuals on the scale of the linear predictor."""
+        slope = self.model.sample.like_data(self.family.link.deriv(self._mean))
+        return (self.resid_response * slope).rename("working")
+
+    @property
+    def resid_deviance(self) -> pd.Series:
+        """The signed root of each row's deviance."""
+        mean = self._mean
+        return self.model.sample.like_data(
+            self.family.resid_dev(self.model.endog, mean), "deviance"
+        )
+
+    @property
+    def deviance(self) -> float:
+        """The deviance, for a full cohort."""
+        self._require_likelihood("The deviance")
+        return float((self.resid_deviance**2).sum())
+
+    @property
+    def pearson_chi2(self) -> float:
+        """Pearson's statistic, for a full cohort."""
+        self._require_likelihood("Pearson's statistic")
+        return float((self.resid_pearson**2).sum())
+
+    def _null(self, what: str) -> Any:
+        self._require_likelihood(what)
+        model = self.model
+        ones = np.ones(len(model.sample.rows))
+        return type(model)(model.endog, ones, model.kind, offset=model.offset).fit()
+
+    @property
+    def null_deviance(self) -> float:
+        """The deviance of the model with an intercept and the offset alone, for a full cohort."""
+        return self._null("The deviance").deviance
+
+    @property
+    def llnull(self) -> float:
+        """The maximised log-likelihood of that model, for a full cohort."""
+        return self._null("A likelihood-ratio test").llf
+
+    @property
+    def llr(self) -> float:
+        """The likelihood-ratio statistic against that model, for a full cohort."""
+        return 2 * (self.llf - self.llnull)
+
+    @property
+    def llr_pvalue(self) -> float:
+        """The p-value of ``llr``."""
+        return float(stats.chi2.sf(self.llr, self.df_model))
