@@ -323,7 +323,8 @@ def _count_responses(data: pd.DataFrame, subjects: Subjects, outcome: Any) -> tu
     observed = filled_rows(column)
     codes = subjects.codes[observed]
     responses = as_indicator(column if observed.all() else column[observed])
-    return np.bincount(codes, minlength=len(subjects)), np.bincount(codes, responses, len(subjects))
+    events = group_sums(codes, responses.astype(np.float64), len(subjects))
+    return np.bincount(codes, minlength=len(subjects)), events
 
 
 def filled_rows(column: pd.Series) -> Bools:

@@ -184,7 +184,9 @@ class _Search:
 
     def converge(self, start: Floats, quadrature: Quadrature) -> tuple[Floats, _Curvature, bool]:
         """Climb until the true information confirms a maximum; return it and whether it did."""
-        point = self._climb(start, quadrature, _SEARCH_DECREMENT, None)
+        costly = self.likelihood.regressors.latent.size  # with one node, further steps are cheap
+        tol = _SEARCH_DECREMENT if costly else _FINAL_DECREMENT
+        point = self._climb(start, quadrature, tol, None)
         rounds = 0
         while True:
             information = self.likelihood.information(point, quadrature)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -59,6 +59,7 @@ class MarginalizedTransition(Model):
     title = "Marginalized transition model"
     _results_class = MarginalizedTransitionResults
     _data_names = ("offset", "exog_transition", "exog_latent", "visits")
+    id_name: Hashable | None
 
     def __init__(
         self,

@@ -1,0 +1,80 @@
+"""Bias, coverage and precision under the three response-pattern designs of the lung study."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import twophase as tp
+from twophase.datasets import LUNG_FORMULA, LUNG_PARAMS, lung_cohort
+
+REPLICATES = 2000
+BASELINE_REPLICATES = 100  # the full cohort and the random sample supply only standard errors
+DESIGNS = {"A": (100, 1400, 100), "B": (275, 1050, 275), "C": (450, 700, 450)}
+SUM = "within(smk) + snp:within(smk)"
+TRUTH = pd.Series(LUNG_PARAMS | {SUM: LUNG_PARAMS["within(smk)"] + LUNG_PARAMS["snp:within(smk)"]})
+
+
+def analyse(cohort, design, estimator=None):
+    fit = tp.MarginalizedTransition.from_formula(
+        LUNG_FORMULA, cohort, design, id="id", visit="visit", estimator=estimator
+    ).fit()
+    contrast = fit.t_test(SUM)
+    return np.array([np.append(fit.params, contrast.effect), np.append(fit.bse, contrast.sd)])
+
+
+def replicate(number):
+    rng = np.random.default_rng([1, number])
+    cohort = lung_cohort(rng=rng)
+    fits = {}
+    for name, sizes in DESIGNS.items():
+        design = tp.ResponsePattern.draw(cohort, "id", "y", sizes, rng=rng)
+        for estimator in ("acml", "wl"):
+            fits[f"{name} {estimator}"] = analyse(cohort, design, estimator)
+    if number < BASELINE_REPLICATES:
+        chosen = cohort["id"].isin(1 + rng.choice(3932, 1600, replace=False))
+        fits |= {"full": analyse(cohort, None), "random": analyse(cohort[chosen], None)}
+    return fits
+
+
+def summarize(replicates):
+    tables = {}
+    for name in replicates[0]:
+        estimates, errors = np.stack([fits[name] for fits in replicates if name in fits], axis=1)
+        misses = estimates - TRUTH.to_numpy()
+        columns = {
+            "bias": misses.mean(axis=0),
+            "sd": misses.std(axis=0, ddof=1),
+            "mean_se": errors.mean(axis=0),
+            "coverage": (np.abs(misses) < 1.959964 * errors).mean(axis=0),
+        }
+        tables[name] = pd.DataFrame(columns, TRUTH.index)
+    return pd.concat(tables)
+
+
+def judge(table):
+    sampled = table.drop(["full", "random"])
+    assert (sampled["bias"].abs() < 0.2 * sampled["sd"]).all()
+    assert sampled["coverage"].between(0.93, 0.97).all()
+
+    def ascending(term, *analyses):
+        return table["mean_se"].xs(term, level=1)[list(analyses)].is_monotonic_increasing
+
+    for term in ("within(smk)", "snp:within(smk)"):
+        assert ascending(term, "full", "A acml", "B acml", "C acml")
+        assert ascending(term, "B acml", "random")
+        assert ascending(term, "B wl", "A wl")
+        assert ascending(term, "B wl", "C wl")
+    for term in ("snp", "between(smk)", "female", "cigs", "packyears", "age", "bmi"):
+        assert ascending(term, "full", "random", "B acml", "B wl", "A acml", "A wl")
+    assert ascending("gamma", "full", "A acml", "B acml", "random")
+    assert ascending("log_sigma", "full", "B acml", "random", "A acml")
+    errors = table["mean_se"].unstack(0)
+    for name in DESIGNS:
+        assert (errors[f"{name} acml"] < errors[f"{name} wl"]).all()
+
+
+@pytest.mark.slow
+def test_both_estimators_under_the_three_designs():
+    table = summarize([replicate(number) for number in range(REPLICATES)])
+    print(table.round(4).to_string())
+    judge(table)
