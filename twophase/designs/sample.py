@@ -51,7 +51,7 @@ class Sample(Stored):
         several_rows: bool = False,
     ) -> Sample:
         """Find the sampled rows. Unless ``several_rows``, a subject with two is an error."""
-        _check_design(design)
+        check_design(design)
         if design is None:
             found = Subjects.read(data, id)
             sample = cls(None, data.index, found.rows, found.codes, found.ids)
@@ -72,7 +72,7 @@ class Sample(Stored):
     @classmethod
     def of_arrays(cls, index: pd.Index, design: Design | None, id: Any, labelled: bool) -> Sample:
         """Match the rows of arrays to a design: by ``id``, by index if ``labelled``, or in order."""
-        _check_design(design)
+        check_design(design)
         every_row = np.arange(len(index))
         if id is not None:
             name = "id" if design is None else design.subjects.id_name
@@ -192,7 +192,13 @@ class Sample(Stored):
 
     def by_subject(self, values: Floats, subjects: Ints | None = None) -> Floats:
         """Add up n-by-q values, a row for each analysed row or each of ``subjects``, by subject."""
-        return group_sums(self.subjects if subjects is None else subjects, values, self.count)
+        subjects = self.subjects if subjects is None else subjects
+        if len(subjects) == len(self.rows) == len(self.present) == self.count:
+            places = np.full(self.count, -1)
+            places[subjects] = np.arange(self.count)
+            if places.min() >= 0:  # a reordering, which is faster fetched than scattered
+                return values.T.take(places, axis=-1).T
+        return group_sums(subjects, values, self.count)
 
     def both_phases(self, influence: Floats) -> Floats:
         """Return M u, where u' M u is the design's variance, or the sandwich with no design."""
@@ -218,6 +224,7 @@ class Sample(Stored):
         return pd.DataFrame(spread, self.index, names)
 
 
-def _check_design(design: Any) -> None:
+def check_design(design: Any) -> None:
+    """Refuse anything but a design or None."""
     if design is not None and not isinstance(design, Design):
         raise TypeError(f"design must be a twophase design or None; got {type(design).__name__}.")
