@@ -37,6 +37,10 @@ class WeightWarning(TwoPhaseWarning):
     """The weights may not represent the cohort."""
 
 
+class SieveWarning(TwoPhaseWarning):
+    """Selection may have depended on a variable that a sieve fit leaves out."""
+
+
 class ExtrapolationWarning(TwoPhaseWarning):
     """An estimate was asked for where nobody was followed, and is withheld."""
 
