@@ -1,0 +1,363 @@
+"""Nested case-control sampling: controls drawn from those at risk at each case's time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from twophase._inputs.columns import Column, Columns, Groups
+from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.eligibility import Eligibility
+from twophase._support.messages import check_count, counted
+from twophase._support.parallel import Seed
+from twophase.designs.base import Design, Replicate
+from twophase.designs.cells import split_by_case
+from twophase.designs.cohort import CohortReader
+from twophase.designs.nested.diagnostics import check_declared_sample, report_no_chance
+from twophase.designs.nested.matching import MatchingRules
+from twophase.designs.nested.samuelsen import (
+    SamuelsenSample,
+    control_hazards,
+    inclusion_probabilities,
+)
+from twophase.designs.nested.sets import (
+    SampledRiskSets,
+    fill_sets,
+    plan_sets,
+    read_sets,
+    wanted_controls,
+)
+from twophase.designs.nested.smoothed import SmoothedNestedCaseControl
+
+_TABULATED_STRATA = 30
+
+
+class NestedCaseControl(Design):
+    """Cases, and for each some controls who were at risk at its time.
+
+    A subject may serve in several sets, and a later case may be a control. The weights are the
+    inverses of Samuelsen's probabilities of ever being sampled. Give ``sets``, or else ``sampled``
+    with ``controls_per_case``; ``ConditionalLogit`` needs the sets.
+
+    Parameters
+    ----------
+    data : DataFrame
+        The whole cohort. A subject may have several rows, each with an ``entry``.
+    time, event, entry : str or Series
+        The follow-up, on the time scale of the sampling. At risk at t means ``entry < t <= time``.
+    match : str, Series or list of them, optional
+        The columns in which a control equals its case.
+    caliper : mapping, optional
+        For each column, how far a control may be from its case. The edge is inside.
+    counter_match : str, Series or list of them, optional
+        The levels from each of which a set has a fixed number of members, its case included.
+    sets : DataFrame, optional
+        A row for each member of each set, with the columns ``set``, ``id`` and ``case``. Cases
+        with the same time and matched values may share a set.
+    sampled : str or Series, optional
+        Whether the subject was sampled, as a case or as a control.
+    controls_per_case : int, str or Series, optional
+        With ``sampled``: how many controls were wanted, or a column with each case's number.
+    per_level : int or mapping, optional
+        In its place, under counter-matching: a set's number of members from each level.
+    cases : str or Series, optional
+        With ``sampled``: the cases that were given a set, if not all were.
+    random_cases : bool, optional
+        Required if some cases have no set: whether those with one are a simple random sample of
+        the cases. If not, the others could be sampled only as controls.
+    also_sampled : str or Series, optional
+        Subjects who are measured whatever the draw, such as the cases of a second endpoint.
+    id : str, optional
+        The column of subjects' ids. The default is the index.
+    """
+
+    valid_estimators = (
+        "CoxPH and GLM with their default, weighted estimator, and ConditionalLogit for the "
+        "design's own endpoint if its sets are known"
+    )
+
+    def __init__(
+        self,
+        data: pd.DataFrame,
+        time: Column,
+        event: Column,
+        entry: Column | None = None,
+        match: Columns | None = None,
+        caliper: Mapping[str, float] | None = None,
+        counter_match: Columns | None = None,
+        *,
+        sets: pd.DataFrame | None = None,
+        sampled: Column | None = None,
+        controls_per_case: int | Column | None = None,
+        per_level: int | Mapping[Any, int] | None = None,
+        cases: Column | None = None,
+        random_cases: bool | None = None,
+        also_sampled: Column | None = None,
+        id: Column | None = None,
+    ) -> None:
+        sizes = (controls_per_case is not None) + (per_level is not None)
+        by_sets = sets is not None and sampled is None and cases is None and not sizes
+        if not (by_sets or (sets is None and sampled is not None and sizes == 1)):
+            raise ValueError(
+                "Give sets= alone, or sampled= with controls_per_case= (or per_level=). To start a "
+                "new study, use NestedCaseControl.draw."
+            )
+        reader = CohortReader(data, id)
+        rules = MatchingRules.read(reader, time, event, entry, match, caliper, counter_match)
+        is_sampled = None
+        if sampled is None:
+            risk_sets, eligibility = read_sets(sets, reader.subjects, rules)
+        else:
+            is_sampled = reader.indicator(sampled, "sampled")
+            chosen = np.flatnonzero(_marked_cases(reader, rules, cases))
+            wanted = wanted_controls(reader, rules, chosen, controls_per_case, per_level)
+            risk_sets, eligibility = plan_sets(rules, chosen, wanted)
+        without = rules.is_case.copy()
+        without[risk_sets.cases] = False
+        if without.any() and random_cases is None:
+            raise ValueError(
+                f"Among the cases, {reader.subjects.describe(without)} have no set. Give "
+                "random_cases=True if the cases with a set are a random sample of all, and "
+                "random_cases=False if they were chosen by a rule, such as subtype or date."
+            )
+        self._set_up(reader, risk_sets, eligibility, bool(random_cases), also_sampled, is_sampled)
+        self.notes += check_declared_sample(self, risk_sets.cases)
+        self.notes += report_no_chance(self, risk_sets)
+
+    @classmethod
+    def draw(
+        cls,
+        data: pd.DataFrame,
+        time: Column,
+        event: Column,
+        entry: Column | None = None,
+        match: Columns | None = None,
+        caliper: Mapping[str, float] | None = None,
+        counter_match: Columns | None = None,
+        *,
+        controls_per_case: int | Column = 1,
+        per_level: int | Mapping[Any, int] | None = None,
+        cases: float | Column | None = None,
+        also_sampled: Column | None = None,
+        id: Column | None = None,
+        rng: Seed = None,
+    ) -> Self:
+        """Draw each case's controls, without replacement, from the others who are eligible.
+
+        A case with too few eligible controls gets those that there are, and keeps its set.
+
+        Parameters
+        ----------
+        controls_per_case : int, str or Series
+            The number of controls, or a column with each case's number. Under counter-matching
+            the case and its controls are shared equally among the levels.
+        per_level : int or mapping, optional
+            In its place, under counter-matching: a set's number of members from each level.
+        cases : int, float, str or Series, optional
+            Sample for only some cases: a number or a fraction to choose at random, or an
+            indicator of those to take.
+        rng : int or Generator, optional
+            The same seed draws the same sets, whatever the order of the rows.
+        """
+        if per_level is not None and not np.array_equal(controls_per_case, 1):
+            raise ValueError("Give controls_per_case or per_level, and not both.")
+        reader = CohortReader(data, id)
+        rules = MatchingRules.read(reader, time, event, entry, match, caliper, counter_match)
+        generator, id_order = np.random.default_rng(rng), reader.subjects.id_order()
+        at_random = isinstance(cases, Real)
+        chosen = id_order[_marked_cases(reader, rules, None if at_random else cases)[id_order]]
+        if at_random:
+            chosen = generator.choice(chosen, _number_of_cases(cases, len(chosen)), replace=False)
+        chosen = chosen[np.argsort(rules.event_times[chosen], kind="stable")]
+        wanted = wanted_controls(reader, rules, chosen, controls_per_case, per_level)
+        plan, eligibility = plan_sets(rules, chosen, wanted)
+        risk_sets = fill_sets(plan, eligibility, id_order, generator)
+        design = cls.__new__(cls)
+        design._set_up(reader, risk_sets, eligibility, at_random, also_sampled)
+        design.notes += report_no_chance(design, risk_sets)
+        return design
+
+    def _set_up(
+        self,
+        reader: CohortReader,
+        risk_sets: SampledRiskSets,
+        eligibility: Eligibility,
+        random_cases: bool,
+        also_sampled: Column | None,
+        is_sampled: Bools | None = None,
+    ) -> None:
+        rules = risk_sets.rules
+        self.risk_sets, self.random_cases = risk_sets, random_cases
+        self.hazards = control_hazards(risk_sets, eligibility)
+        self.outright = np.zeros(len(reader.subjects))
+        self.outright[rules.is_case if random_cases else risk_sets.cases] = self.case_fraction
+        if is_sampled is None:
+            is_sampled = np.zeros(len(reader.subjects), dtype=bool)
+            is_sampled[risk_sets.cases] = is_sampled[risk_sets.controls] = True
+        outcome_names = [reader.names["event"], reader.names["time"]]
+        if also_sampled is not None:
+            certain = reader.event(also_sampled, "also_sampled")
+            is_sampled, self.outright[certain] = is_sampled | certain, 1.0
+            outcome_names.append(reader.names["also_sampled"])
+        entered = {reader.names["entry"]: rules.entries} if rules.entries.any() else {}
+        super().__init__(
+            reader.cohort,
+            is_sampled,
+            inclusion_probabilities(self.hazards, self.outright),
+            selected_on=rules.variables() | entered,
+            outcome_names=tuple(outcome_names),
+        )
+
+    @property
+    def is_case(self) -> Bools:
+        """Whether each subject has an event."""
+        return self.risk_sets.rules.is_case
+
+    @property
+    def case_fraction(self) -> float:
+        """The chance that a case was given a set, where they were chosen at random; otherwise 1."""
+        return len(self.risk_sets.cases) / self.is_case.sum() if self.random_cases else 1.0
+
+    @cached_property
+    def cells(self) -> Groups:
+        """The matching strata, by case status."""
+        return split_by_case(self.risk_sets.rules.strata, self.is_case, self.outcome_names[0])
+
+    @property
+    def sets(self) -> pd.DataFrame:
+        """A row for each member of each set: ``set``, ``id``, ``case``, ``set_time``, ``at_risk``.
+
+        ``at_risk`` counts the eligible subjects and the case. Under counter-matching it is of the
+        member's own level, and ``offset`` is the log of it over the number sampled from there.
+        """
+        risk_sets = self.require_matched_sets("design.sets").risk_sets
+        sets, members, is_case = risk_sets.members()
+        pools = risk_sets.rules.pools_of(sets, members)
+        table = {
+            "set": risk_sets.labels.take(sets),
+            "id": self.subjects.ids.take(members).to_flat_index(),
+            "case": is_case.astype(np.int64),
+            "set_time": risk_sets.times[sets],
+            "at_risk": risk_sets.at_risk[pools],
+        }
+        if risk_sets.rules.levels.names:
+            table["offset"] = np.log(table["at_risk"] / risk_sets.sizes[pools])
+        return pd.DataFrame(table)
+
+    def require_matched_sets(self, who: str) -> Self:
+        """Return this design, if it knows who is in each set."""
+        if self.risk_sets.controls is None:
+            self.refuse(who, "the matched sets, and this design was declared without sets=")
+        return self
+
+    def smooth(
+        self, formula: str | None = None, data: pd.DataFrame | None = None
+    ) -> SmoothedNestedCaseControl:
+        """Return the same sample, with the non-cases' probabilities from a logistic model.
+
+        Under very fine matching Samuelsen's probabilities are erratic, and zero for some. A model
+        lets similar subjects stand for them, at the price of depending on its form.
+
+        Parameters
+        ----------
+        formula : str, optional
+            The model's right-hand side, in columns that are known for the whole cohort. The
+            default has the follow-up and the main effects of the matched variables.
+        data : DataFrame, optional
+            The cohort, with a row a subject; needed with ``formula``.
+        """
+        return SmoothedNestedCaseControl(self, formula, data)
+
+    def require_weights(self) -> None:
+        """Allow weighting: those who had no chance of selection are reported in the notes."""
+
+    @cached_property
+    def samuelsen(self) -> SamuelsenSample:
+        """The sampled subjects' dependence on each other."""
+        return SamuelsenSample(self.risk_sets, self.sample, self.hazards, self.outright)
+
+    def phase_two(self, influence: Floats) -> Floats:
+        """Apply Samuelsen's variance."""
+        return self.samuelsen.phase_two(influence)
+
+    def replicate(self, rng: np.random.Generator) -> Replicate:
+        """Perturb the subjects and the draws, as Cai and Zheng do, with exponential multipliers."""
+        multipliers = rng.standard_exponential(self.cohort_size)
+        return Replicate(multipliers, self.samuelsen.perturbed_weights(multipliers, rng))
+
+    @property
+    def description(self) -> str:
+        """The design in a few words."""
+        rules = self.risk_sets.rules
+        matched = [
+            *rules.strata.names,
+            *(f"{c.name} within {c.half_width:g}" for c in rules.calipers),
+        ]
+        parts = ["nested case-control"]
+        if matched:
+            parts.append(f"matched on {', '.join(matched)}")
+        if rules.levels.names:
+            parts.append(f"counter-matched on {', '.join(rules.levels.names)}")
+        return ", ".join(parts)
+
+    def _own_columns(self) -> dict[str, Any]:
+        return {"case": self.is_case}
+
+    def _own_facts(self) -> dict[str, Any]:
+        sets = self.risk_sets
+        controls = sets.by_set(sets.drawn).sum(axis=1)
+        fewest, most = controls.min(), controls.max()
+        facts: dict[str, Any] = {"Cases": self.is_case.sum(), "Sets": len(sets)}
+        if len(sets.cases) < self.is_case.sum():
+            how = "at random" if self.random_cases else "by a rule"
+            facts["Sets"] = f"{len(sets):,}, for {counted(len(sets.cases), 'case')} chosen {how}"
+        facts |= {
+            "Controls in a set": fewest if fewest == most else f"{fewest:,} to {most:,}",
+            "Short sets": f"{sets.short.sum():,}, of which {(sets.short & (controls == 0)).sum():,} "
+            "have no control",
+        }
+        if sets.controls is not None:
+            distinct, uses = np.unique(sets.controls, return_counts=True)
+            facts["Distinct controls"] = (
+                f"{len(distinct):,}, of whom {(uses > 1).sum():,} are in several sets and "
+                f"{self.is_case[distinct].sum():,} are also cases"
+            )
+        never = self.inclusion == 0
+        return facts | {"No chance of selection": f"{never.sum():,} ({never.mean():.1%})"}
+
+    def _own_tables(self) -> list[pd.DataFrame]:
+        strata = self.risk_sets.rules.strata
+        if not 1 < len(strata) <= _TABULATED_STRATA:
+            return []
+        table = {
+            "cohort": strata.counts(),
+            "cases": strata.counts(self.is_case),
+            "sampled": strata.counts(self.is_sampled),
+            "no chance": strata.counts(self.inclusion == 0),
+            "sum of weights": np.bincount(
+                strata.codes[self.sample], self.sample_weights, len(strata)
+            ),
+        }
+        return [pd.DataFrame(table, strata.to_index())]
+
+
+def _marked_cases(reader: CohortReader, rules: MatchingRules, cases: Any) -> Bools:
+    if cases is None:
+        return rules.is_case
+    marked = reader.event(cases, "cases") & rules.is_case
+    if not marked.any():
+        raise ValueError(f"cases={reader.names['cases']!r} marks no subject with an event.")
+    return marked
+
+
+def _number_of_cases(cases: Any, total: int) -> int:
+    if isinstance(cases, (float, np.floating)) and 0 < cases <= 1:
+        return max(1, round(float(cases) * total))
+    if check_count("cases", cases) > total:
+        raise ValueError(f"cases is {cases:,}, but the cohort has {counted(total, 'case')}.")
+    return int(cases)

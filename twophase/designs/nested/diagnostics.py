@@ -1,0 +1,80 @@
+"""What can be wrong with a nested case-control sample as a picture of its cohort."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from twophase._numerics.arrays import Ints
+from twophase._support.messages import counted
+from twophase._support.warnings import WeightWarning, warn
+from twophase.designs.base import Design
+from twophase.designs.nested.sets import SampledRiskSets
+
+_SURPRISING = 4.0  # standard errors
+# Some always leave before their stratum's first case, so only a larger share is a warning.
+_UNMATCHED_SHARE = 0.01
+_UNSEEN_SHARE = 0.05
+
+
+def check_declared_sample(design: Design, cases: Ints) -> list[str]:
+    """Refuse a sample that the declared rules could not give, and warn of an unlikely one."""
+    subjects, chances, is_sampled = design.subjects, design.inclusion, design.is_sampled
+    if not is_sampled[cases].all():
+        raise ValueError(
+            f"Among the cases, {subjects.describe(cases[~is_sampled[cases]])} are not marked as "
+            "sampled. Mark cases and controls alike; if only some cases were taken, give cases=."
+        )
+    impossible = is_sampled & (chances == 0)
+    if impossible.any():
+        raise ValueError(
+            f"The sampled {subjects.describe(impossible)} could be no case's control. Check "
+            "entry=, match= and caliper=; give also_sampled= for those measured for another reason."
+        )
+    if is_sampled.all() and np.log(chances).sum() < np.log(1e-6):
+        raise ValueError(
+            "Every subject in the data is sampled, so it seems to hold only the sampled rows. The "
+            "probabilities need the whole cohort's follow-up. With only the sets, use "
+            "ConditionalLogit with groups=."
+        )
+    expected, spread = chances.sum(), np.sqrt(chances @ (1 - chances))
+    possible = chances > 0
+    total, size = design.sample_weights.sum(), possible.sum()
+    if abs(design.sample_size - expected) > _SURPRISING * spread + 1:
+        found = f"{design.sample_size:,} subjects are sampled, where about {expected:,.0f} would be"
+    elif abs(total - size) > max(
+        _SURPRISING * np.sqrt((1 / chances[possible] - 1).sum()), 0.02 * size
+    ):
+        found = f"The weights sum to {total:,.0f}, far from the {size:,} subjects they stand for"
+    else:
+        return []
+    advice = "Check that the number of controls and the matching are those that the study used."
+    return [warn(WeightWarning, f"{found}. {advice}")]
+
+
+def report_no_chance(design: Design, sets: SampledRiskSets) -> list[str]:
+    """Count the subjects whom no weight stands for, and warn if they are more than a few."""
+    never, rules, notes = np.flatnonzero(design.inclusion == 0), sets.rules, []
+    if not len(never):
+        return []
+    at_risk = rules.unmatched().eligibility(sets.leaders, never).integrals(np.ones(len(sets))) > 0
+    unmatched, unseen = at_risk.sum(), (~at_risk).sum()
+    if unmatched:
+        share = unmatched / design.cohort_size
+        with_sets = np.bincount(rules.strata.codes[sets.cases], minlength=len(rules.strata)) > 0
+        where = "" if with_sets.all() else f" No set has {rules.strata.describe(~with_sets)}."
+        message = (
+            f"{'Matching' if rules.is_matched else 'The sampling'} gave "
+            f"{counted(unmatched, 'subject')} ({share:.1%}) no chance of selection, so weighted "
+            f"estimates leave them out.{where} ConditionalLogit is not affected; for weighting, "
+            "see design.smooth()."
+        )
+        serious = share > _UNMATCHED_SHARE or not with_sets.all()
+        notes.append(warn(WeightWarning, message) if serious else message)
+    if unseen > _UNSEEN_SHARE * design.cohort_size:
+        message = (
+            f"{counted(unseen, 'subject')} ({unseen / design.cohort_size:.1%}) were at risk at no "
+            "set's time, and had no chance of selection. That does not affect hazards of the "
+            "sets' own cases on this time scale; any other weighted estimate leaves them out."
+        )
+        notes.append(warn(WeightWarning, message))
+    return notes

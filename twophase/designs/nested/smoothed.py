@@ -1,0 +1,195 @@
+"""A nested case-control sample whose probabilities come from a logistic model."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from twophase._inputs.columns import Groups, as_groups, holds_numbers
+from twophase._inputs.formula import Formula
+from twophase._inputs.rows import Rows
+from twophase._inputs.terms import Terms, check_cells
+from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.newton import Quadratic, maximize, solve_information
+from twophase._numerics.scaling import standardize
+from twophase._support.messages import counted, some
+from twophase._support.warnings import WeightWarning, warn
+from twophase.designs.base import Design
+from twophase.designs.nested.samuelsen import control_hazards
+from twophase.designs.nested.sets import plan_sets
+
+if TYPE_CHECKING:
+    from twophase.designs.nested.design import NestedCaseControl
+
+_CATEGORIES = 6  # a matched number with more values than this gets a curve, not a term for each
+_NEGLIGIBLE = 1e-8  # what is left of a probability that the fit drives to zero
+
+
+class SmoothedNestedCaseControl(Design):
+    """What ``NestedCaseControl.smooth`` returns.
+
+    The non-cases are taken as sampled independently, and the variance allows for the estimation
+    of their probabilities. Cases keep Samuelsen's.
+    """
+
+    def __init__(
+        self, source: NestedCaseControl, formula: str | None, data: pd.DataFrame | None
+    ) -> None:
+        self.source = source
+        hazards = _unmatched_hazards(source)
+        self.modelled: Ints = np.flatnonzero((source.outright == 0) & (hazards > 0))
+        if not source.is_sampled[self.modelled].any():
+            raise ValueError("No non-case is sampled as a control, so there is nothing to smooth.")
+        selected_on = source.selected_on
+        if formula is None:
+            columns = _default_columns(source, self.modelled, hazards)
+        elif data is None:
+            raise ValueError("smooth() needs data= with a formula: the whole cohort.")
+        else:
+            columns = _formula_columns(source, self.modelled, formula, data)
+        self.basis = _orthogonal_basis(columns)
+        inclusion = source.inclusion.copy()
+        self.coefficients = np.zeros(len(self.basis))
+        self.coefficients = self._fit(np.ones(len(self.modelled)))
+        fitted = expit(self.coefficients @ self.basis)
+        lost = (fitted < _NEGLIGIBLE) & ~source.is_sampled[self.modelled]
+        inclusion[self.modelled] = np.where(lost, 0.0, fitted)
+        super().__init__(
+            source.cohort,
+            source.is_sampled,
+            inclusion,
+            selected_on=selected_on,
+            outcome_names=source.outcome_names,
+        )
+        terms = formula or "the follow-up and the matched variables"
+        self.notes.append(f"The non-cases' probabilities are from a logistic model of {terms}.")
+        if lost.any():
+            message = (
+                f"The model gives {counted(lost.sum(), 'subject')} "
+                f"({lost.sum() / self.cohort_size:.1%}) no chance of selection, since nobody like "
+                "them is sampled. Merge sparse categories in a formula for smooth()."
+            )
+            self.notes.append(warn(WeightWarning, message))
+
+    def _fit(self, counts: Floats) -> Floats:
+        basis, chosen = self.basis, self.source.is_sampled[self.modelled]
+
+        def likelihood(coefficients: Floats) -> Quadratic:
+            eta = coefficients @ basis
+            fitted = expit(eta)
+            return Quadratic(
+                float(counts @ (chosen * eta - np.logaddexp(0, eta))),
+                basis @ (counts * (chosen - fitted)),
+                (basis * (counts * fitted * (1 - fitted))) @ basis.T,
+            )
+
+        return maximize(likelihood, self.coefficients).params
+
+    @property
+    def cells(self) -> Groups:
+        """The matching strata, by case status."""
+        return self.source.cells
+
+    @property
+    def description(self) -> str:
+        """The design in a few words."""
+        return f"{self.source.description}, with smoothed probabilities"
+
+    def require_matched_sets(self, who: str) -> NestedCaseControl:
+        """Return the design that was smoothed; the sets do not depend on the weights."""
+        return self.source.require_matched_sets(who)
+
+    def require_weights(self) -> None:
+        """Allow weighting: those who had no chance of selection are reported in the notes."""
+
+    @cached_property
+    def _sampled_basis(self) -> tuple[Bools, Floats]:
+        controls = np.isin(self.sample, self.modelled)
+        return controls, self.basis[:, self.is_sampled[self.modelled]]
+
+    def phase_two(self, influence: Floats) -> Floats:
+        """Apply independent sampling's variance to what the model's scores do not explain."""
+        controls, basis = self._sampled_basis
+        weights = self.sample_weights
+        residuals = weights[:, None] * influence
+        weighted = basis * (1 - 1 / weights[controls])
+        slopes = solve_information(weighted @ basis.T, weighted @ residuals[controls])
+        residuals[controls] -= basis.T @ slopes
+        spread = (weights - 1)[:, None] * residuals
+        if self.source.case_fraction < 1:
+            cases = ~controls[:, None]
+            spread = np.where(cases, self.source.phase_two(influence * cases), spread)
+        return spread
+
+    def reweight(self, multiplicity: Floats) -> Floats:
+        """Fit the model again to the resampled cohort."""
+        controls, basis = self._sampled_basis
+        weights, source = self.sample_weights.copy(), self.source
+        eta = self._fit(multiplicity[self.modelled]) @ basis
+        weights[controls] = 1 / np.maximum(expit(eta), _NEGLIGIBLE)
+        weights *= multiplicity[self.sample]
+        raffled = (source.outright > 0) & (source.outright < 1)
+        drawn = weights[raffled[self.sample]].sum()
+        if drawn:
+            weights[raffled[self.sample]] *= multiplicity[raffled].sum() / drawn
+        return weights
+
+    def _own_columns(self) -> dict[str, Any]:
+        return self.source._own_columns()
+
+    def _own_facts(self) -> dict[str, Any]:
+        never = self.inclusion == 0
+        own = {"No chance of selection": f"{never.sum():,} ({never.mean():.1%})"}
+        return self.source._own_facts() | own
+
+
+def _unmatched_hazards(design: NestedCaseControl) -> Floats:
+    """Return ``control_hazards`` as if the same sets had been drawn with no matching."""
+    sets = design.risk_sets
+    controls = sets.by_set(sets.drawn).sum(axis=1)
+    return control_hazards(*plan_sets(sets.rules.unmatched(), sets.leaders, controls))
+
+
+def _default_columns(design: NestedCaseControl, modelled: Ints, hazards: Floats) -> Floats:
+    rules = design.risk_sets.rules
+    exits = np.zeros(len(hazards))
+    np.maximum.at(exits, rules.owners, rules.spells.exit)
+    log_odds = np.log(np.expm1(np.minimum(hazards[modelled], 5.0)))
+    columns = [log_odds, exits[modelled], rules.entries[modelled]]
+    for name, values in rules.variables().items():
+        column = pd.Series(values, name=name).take(modelled)
+        groups = as_groups(column)
+        if holds_numbers(column) and len(groups) > _CATEGORIES:
+            centred = column.to_numpy(np.float64) - column.mean()
+            columns += [centred, centred**2]
+        else:
+            check_cells(len(modelled), len(columns) + len(groups))
+            columns += [1.0 * (groups.codes == level) for level in range(1, len(groups))]
+    return np.array(columns)
+
+
+def _formula_columns(design: Design, modelled: Ints, text: str, data: pd.DataFrame) -> Floats:
+    formula = Formula.read(text, data)
+    found, numbers = design.cohort.locate(data, np.ones(design.cohort_size, dtype=bool))
+    if not found.one_row_each or formula.outcome:
+        raise ValueError(
+            "smooth() takes a right-hand side, such as '~ time + age', and one row a subject."
+        )
+    rows = Rows(data, found.rows[np.argsort(numbers)[modelled]])
+    missing = rows.missing(formula.required())
+    if missing:
+        raise ValueError(f"smooth() needs {some(missing)} for the whole cohort; some are missing.")
+    return Terms.learn(formula, rows)[1].exog.T
+
+
+def _orthogonal_basis(columns: Floats) -> Floats:
+    """Return a constant, and uncorrelated rows of unit spread that span the ``columns``."""
+    scaled, _ = standardize(columns)
+    variances, axes = np.linalg.eigh(scaled @ scaled.T / scaled.shape[1])
+    kept = variances > 1e-10
+    rotated = (axes[:, kept] / np.sqrt(variances[kept])).T @ scaled
+    return np.vstack([np.ones(scaled.shape[1]), rotated])
