@@ -141,6 +141,10 @@ class Design(Stored, ABC):
         """Return the sampling fractions of ``sample[members]``, had each been a control or a case."""
         self.refuse(who, "a CaseControl, CaseCohort or Stratified design drawn on the outcome")
 
+    def require_matched_sets(self, who: str) -> Any:
+        """Return the nested case-control design whose sets an estimator conditions on."""
+        self.refuse(who, "a NestedCaseControl design that is neither calibrated nor adjusted")
+
     def refuse(self, who: str, need: str) -> NoReturn:
         """Raise the error for an estimator that needs something that this design lacks."""
         raise ValueError(
