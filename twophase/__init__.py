@@ -16,6 +16,8 @@ from twophase.designs.base import Design, load_design
 from twophase.designs.bernoulli import Bernoulli
 from twophase.designs.case_cohort import CaseCohort
 from twophase.designs.case_control import CaseControl
+from twophase.designs.nested.design import NestedCaseControl
+from twophase.designs.nested.smoothed import SmoothedNestedCaseControl
 from twophase.designs.response_pattern import ResponsePattern
 from twophase.designs.stratified import Stratified
 from twophase.models.cox.model import CoxPH
@@ -46,10 +48,12 @@ __all__ = [
     "MarginalizedTransition",
     "MarginalizedTransitionResults",
     "MissingDataWarning",
+    "NestedCaseControl",
     "ResponsePattern",
     "Results",
     "SeparationWarning",
     "Simulation",
+    "SmoothedNestedCaseControl",
     "Stratified",
     "TwoPhaseWarning",
     "WeightWarning",
