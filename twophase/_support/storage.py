@@ -208,6 +208,17 @@ def to_json(value: Any) -> str:
     return json.dumps(to_document(value), default=_array_as_json, separators=(",", ":"))
 
 
+def load_json(path: str | os.PathLike[str], kind: type, noun: str) -> Any:
+    """Reopen a file that holds ``to_json`` of an object of that kind."""
+    try:
+        value = restore(json.loads(Path(path).read_bytes()))
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
+        raise ValueError(f"{path} is not a saved {noun}, or is damaged ({error}).") from error
+    if not isinstance(value, kind):
+        raise ValueError(f"{path} does not hold a {noun}.")
+    return value
+
+
 def _array_as_json(value: Any) -> dict[str, Any]:
     if not isinstance(value, np.ndarray):
         raise TypeError(f"{value!r} cannot be saved: use numbers, text or dates as ids and labels.")

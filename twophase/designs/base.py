@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
@@ -19,7 +17,7 @@ from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import counted
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents, Report
-from twophase._support.storage import Stored, restore, to_json, write_atomically
+from twophase._support.storage import Stored, load_json, to_json, write_atomically
 from twophase.designs.cohort import Cohort
 
 MAX_COHORT = 100_000_000
@@ -315,10 +313,4 @@ def load_design(path: str | os.PathLike[str]) -> Design:
     Models check that their data still lines up with it: the same ids, with the same values in
     the columns that the design was made from.
     """
-    try:
-        design = restore(json.loads(Path(path).read_bytes()))
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
-        raise ValueError(f"{path} is not a saved design, or is damaged ({error}).") from error
-    if not isinstance(design, Design):
-        raise ValueError(f"{path} does not hold a design.")
-    return design
+    return load_json(path, Design, "design")
