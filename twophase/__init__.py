@@ -9,6 +9,7 @@ from twophase._support.warnings import (
     IdentificationWarning,
     MissingDataWarning,
     SeparationWarning,
+    SieveWarning,
     TwoPhaseWarning,
     WeightWarning,
 )
@@ -16,8 +17,11 @@ from twophase.designs.base import Design, load_design
 from twophase.designs.bernoulli import Bernoulli
 from twophase.designs.case_cohort import CaseCohort
 from twophase.designs.case_control import CaseControl
+from twophase.designs.goodness_of_fit import GoodnessOfFit
 from twophase.designs.nested.design import NestedCaseControl
 from twophase.designs.nested.smoothed import SmoothedNestedCaseControl
+from twophase.designs.published_model import PublishedModel
+from twophase.designs.residual_extremes import ResidualExtremes
 from twophase.designs.response_pattern import ResponsePattern
 from twophase.designs.stratified import Stratified
 from twophase.models.cox.model import CoxPH
@@ -27,6 +31,8 @@ from twophase.models.glm.results import GLMResults
 from twophase.models.marginalized.model import MarginalizedTransition
 from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.results import Results, load_results
+from twophase.models.sieve.cox import SieveCoxPH, SieveCoxPHResults
+from twophase.models.sieve.glm import SieveGLM, SieveGLMResults
 from twophase.planning.simulate import simulate
 from twophase.planning.simulation import Simulation
 
@@ -44,14 +50,22 @@ __all__ = [
     "Design",
     "ExtrapolationWarning",
     "GLMResults",
+    "GoodnessOfFit",
     "IdentificationWarning",
     "MarginalizedTransition",
     "MarginalizedTransitionResults",
     "MissingDataWarning",
     "NestedCaseControl",
+    "PublishedModel",
+    "ResidualExtremes",
     "ResponsePattern",
     "Results",
     "SeparationWarning",
+    "SieveCoxPH",
+    "SieveCoxPHResults",
+    "SieveGLM",
+    "SieveGLMResults",
+    "SieveWarning",
     "Simulation",
     "SmoothedNestedCaseControl",
     "Stratified",

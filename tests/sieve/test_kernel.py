@@ -1,14 +1,18 @@
 """The array kernel against plain EM, and its few nodes against the exact sums."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.interpolate import BSpline
 from scipy.special import expit
 
 from tests.sieve.oracle import Oracle
+from twophase._numerics.intervals import Intervals
 from twophase._numerics.sieve import nodes
 from twophase._numerics.sieve.fit import StandardisedSieve, fit_sieve
 from twophase._numerics.sieve.hazard import HazardGrid
+from twophase._numerics.sieve.influence import influence
 from twophase._numerics.sieve.likelihood import TILT_PRECISION
 from twophase._numerics.sieve.outcomes import Linear, Logistic, ProportionalHazards
 from twophase._numerics.sieve.problem import Basis, Products, SieveProblem
@@ -119,14 +123,44 @@ def test_hazard_variance_inverts_the_whole_hessian(terms):
     alone = np.array([value(shift) + value(-shift) for shift in shifts])
     hessian = (hessian - alone - alone[:, None] + 2 * value(0)) / (2 * step**2)
 
-    # The first coefficient plus the last stratum's cumulative hazard at zero covariates.
-    last = oracle.slots[:, 0] == oracle.slots[-1, 0]
-    gradient = np.zeros(len(shifts))
-    gradient[0], gradient[2 : 2 + len(last)] = 1, oracle.scale * last
-    on_cumulative = np.eye(len(last))[-1] * np.exp(-fit.centre @ fit.params)
-    on_coefficients = np.eye(2)[0] - oracle.scale[last].sum() * fit.centre
-    variance = fit.hazard.variance(on_cumulative[:, None], on_coefficients[:, None])
-    assert variance[0] == pytest.approx(gradient @ np.linalg.solve(-hessian, gradient), rel=1e-4)
+    covariance = np.linalg.inv(-hessian)
+
+    times = len(oracle.slots)
+    opening = int(np.argmax(oracle.slots[:, 0] == oracle.slots[-1, 0]))
+    first, last = np.array([0, opening, opening + 1]), np.array([2, times, times - 1])
+    inside = (first[:, None] <= np.arange(times)) & (np.arange(times) < last[:, None])
+    gradients = np.zeros((3, len(shifts)))
+    gradients[:, 2 : 2 + times] = inside * fit.hazard.jumps
+    gradients[:, :2] = np.outer(inside @ fit.hazard.jumps, fit.centre)
+    variance, cross = fit.hazard.window_moments(problem.outcome.grid, Intervals(first, last, times))
+    np.testing.assert_allclose(variance, np.diag(gradients @ covariance @ gradients.T), rtol=1e-4)
+    np.testing.assert_allclose(cross, gradients @ covariance[:, :2], atol=1e-5)
+
+
+@pytest.mark.parametrize(("family", "sieve"), [("cox", "tilt"), ("linear", "spline")])
+def test_influence_predicts_the_change_from_dropping_a_subject(family, sieve):
+    problem = make(family, sieve, size=1500, share=0.3, dense=False)
+    fit = fit_sieve(problem)
+    values = influence(fit)
+    np.testing.assert_allclose(values.sum(axis=0), 0, atol=1e-4)
+    for subject in (np.argmax(problem.point < 0), np.argmax(problem.point >= 0)):
+        change = fit.params - fit_sieve(without(problem, subject)).params
+        np.testing.assert_allclose(change, values[subject], atol=0.05 * np.abs(change).max())
+
+
+def without(problem, subject):
+    keep = np.arange(len(problem.point)) != subject
+    points, point = np.unique(problem.point[keep], return_inverse=True)
+    outcome = replace(problem.outcome, response=problem.outcome.response[keep])
+    if isinstance(outcome, ProportionalHazards):
+        exits = 1.0 * outcome.grid.intervals.last[keep]
+        outcome = replace(outcome, grid=HazardGrid.build(exits, outcome.response == 1))
+    columns, tilt = (
+        Products(each.cheap[:, keep], each.features[:, points[1:]], each.feature_of)
+        for each in (problem.columns, problem.tilt)
+    )
+    basis = Basis(problem.basis.functions[:, keep], problem.basis.values[:, keep])
+    return SieveProblem(outcome, columns, problem.offset[keep], point - 1, basis, tilt)
 
 
 @pytest.mark.parametrize(

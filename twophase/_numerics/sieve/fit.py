@@ -17,6 +17,7 @@ from twophase._numerics.sieve.step import SievePoint
 
 _ROUGH_ACCURACY, _ROUGH_DECREMENT = 1e-4, 20.0
 _ACCURACY, _DECREMENT = 1e-7, 1e-6
+_PROFILE_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class SieveFit:
     sigma: float  # the residual standard deviation of a linear outcome, and otherwise 1
     centre: Floats  # the columns' values at which the baseline hazard holds
     hazard: HazardEstimate | None
+    score: Floats  # of the profile likelihood
+    sieve: StandardisedSieve
+    maximum: Maximum[SievePoint]
 
 
 class StandardisedSieve:
@@ -56,9 +60,8 @@ class StandardisedSieve:
             self._unit = float(np.std(outcome.response - problem.offset))
             outcome = Linear(outcome.response / self._unit)
         offset = problem.offset / self._unit
-        # Column a is the sum over b of standardised column b times inverse(to_params)[b, a].
-        self._to_params = np.diag(self._unit / scale)
-        self._to_params[constant] -= np.outer(1 / mean[constant], self._unit * self.centre / scale)
+        self.to_params = np.diag(self._unit / scale)
+        self.to_params[constant] -= np.outer(1 / mean[constant], self._unit * self.centre / scale)
         terms, self._to_terms = _centred_terms(columns, self.centre, scale)
         self.problem = replace(problem, outcome=outcome, columns=terms, offset=offset)
         self.likelihood = SieveLikelihood(self.problem, self._to_terms)
@@ -70,7 +73,7 @@ class StandardisedSieve:
         start[likelihood.log_masses] = np.log(likelihood.cells.counts)
         response = problem.outcome.response
         if params is not None:
-            start[likelihood.coefficients] = np.linalg.solve(self._to_params, params)
+            start[likelihood.coefficients] = np.linalg.solve(self.to_params, params)
         elif likelihood.grid is None and self._constant.any():
             level = response.mean()
             if not likelihood.has_sigma:
@@ -93,9 +96,14 @@ class StandardisedSieve:
             return near.params, near.iterations
         return near.params + near.remaining_step, near.iterations + 1
 
-    def finish(self, start: Floats, maxiter: int) -> Maximum[SievePoint]:
-        """Reach the maximum."""
-        objective = partial(self.likelihood.evaluate, accuracy=_ACCURACY)
+    def finish(
+        self, start: Floats, maxiter: int, held: tuple[int, ...] = ()
+    ) -> Maximum[SievePoint]:
+        """Reach the maximum over everything but the coefficients that are ``held``."""
+
+        def objective(params: Floats) -> SievePoint:
+            return replace(self.likelihood.evaluate(params, _ACCURACY), held=held)
+
         maximum = maximize(objective, start, maxiter=maxiter, tol=_DECREMENT)
         if maximum.converged or maximum.iterations == maxiter:
             return maximum
@@ -114,23 +122,40 @@ class StandardisedSieve:
     def summarise(self, maximum: Maximum[SievePoint]) -> SieveFit:
         """Return the estimates and their covariance on the scale of the original columns."""
         likelihood, point = self.likelihood, maximum.at
-        dense, cumulative = point.covariance_root()
-        loadings = self._to_params @ dense[likelihood.coefficients]
+        dense, cumulative, _ = point.covariance_root()
+        loadings = self.to_params @ dense[likelihood.coefficients]
         log_sigma = maximum.params[likelihood.dense.stop - 1] if likelihood.has_sigma else 0.0
         hazard = None
         if point.hazard is not None:
             hazard = HazardEstimate(point.jumps, point.hazard, cumulative, loadings)
         return SieveFit(
-            params=self._to_params @ maximum.params[likelihood.coefficients],
+            params=self.to_params @ maximum.params[likelihood.coefficients],
             covariance=loadings @ loadings.T,
             log_likelihood=float(point.value - len(self.problem.point) * np.log(self._unit)),
             iterations=maximum.iterations,
-            converged=maximum.converged,
-            diverging=maximum.diverging[likelihood.coefficients],
+            converged=maximum.converged and bool(point.held or np.isfinite(loadings).all()),
+            diverging=self._diverging(maximum),
             sigma=float(self._unit * np.exp(log_sigma)),
             centre=self.centre,
             hazard=hazard,
+            score=np.linalg.solve(self.to_params.T, point.score[likelihood.coefficients]),
+            sieve=self,
+            maximum=maximum,
         )
+
+    def profile(self, near: Floats, params: Floats, held: tuple[int, ...]) -> SieveFit:
+        """Maximise again from a fit's parameters, with the coefficients ``held`` at ``params``."""
+        start = self.start(params)
+        for part in (self.likelihood.tilt, self.likelihood.log_masses):
+            start[part] = near[part]
+        return self.summarise(self.finish(start, _PROFILE_STEPS, held))
+
+    def _diverging(self, maximum: Maximum[SievePoint]) -> Bools:
+        """Flag the infinite coefficients. Centring makes the intercept move with any of them."""
+        own = self.likelihood.coefficients
+        flags = maximum.diverging[own]
+        step = self.to_params @ (maximum.remaining_step[own] * flags) / self.to_params.diagonal()
+        return flags & replace(maximum, params=maximum.params[own], remaining_step=step).diverging
 
 
 def fit_sieve(problem: SieveProblem, start: Floats | None = None, maxiter: int = 100) -> SieveFit:

@@ -62,7 +62,6 @@ def fit_default_sieve(
     params, iterations = sieve.approach(sieve.start(start), maxiter)
 
     features = np.vstack([primary, _shape_features(problem.columns.features, points)])
-    threshold = np.log(len(measured))
     for _ in range(_MAX_ROUNDS if first else 0):
         tests = _ScoreTests(sieve.likelihood, params, features)
         cheap, cheap_of, feature_of = _candidates(sieve, params, linear, len(primary))
@@ -71,6 +70,8 @@ def fit_default_sieve(
         cheap_of = np.concatenate([cheap_of, np.tile(simple, len(shapes))])
         feature_of = np.concatenate([feature_of, shapes.repeat(len(simple))])
         room = int(np.sqrt(len(measured))) * len(primary) - (len(tilt) - first)
+        # Schwarz's threshold, raised where the candidates are so many that some would pass it.
+        threshold = max(np.log(len(measured)), 2 * np.log(len(cheap_of) + 1) - 3)
         chosen = tests.select(cheap[:, measured][cheap_of], feature_of, threshold, room)
         if not chosen:
             break

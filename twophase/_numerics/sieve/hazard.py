@@ -6,7 +6,7 @@ for each unmeasured subject who entered late.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ from twophase._numerics.risk_sets import RiskSets, Slots
 
 _SOLVE_TOLERANCE = 1e-20  # on squared residuals
 _MAX_SOLVE_STEPS = 200
+_CHUNK_CELLS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -151,8 +152,20 @@ class HazardEstimate:
     loadings: Floats
     coefficient_loadings: Floats
 
-    def variance(self, on_cumulative: Floats, on_coefficients: Floats) -> Floats:
-        """Return the variances of the quantities whose gradients are the columns given."""
-        shared = self.loadings.T @ on_cumulative + self.coefficient_loadings.T @ on_coefficients
-        own = np.einsum("tc,tc->c", on_cumulative, self.information.solve(on_cumulative))
-        return np.asarray(own + np.einsum("dc,dc->c", shared, shared))
+    def window_moments(self, grid: HazardGrid, windows: Intervals) -> tuple[Floats, Floats]:
+        """Return the variance of each window's hazard, and its covariance with the coefficients."""
+        gradient = replace(grid, intervals=windows).incidence()
+        by_time, by_window = gradient.tocsr(), gradient.T
+        variance = np.zeros(len(windows.first))
+        covariance = by_window @ (self.loadings @ self.coefficient_loadings.T)
+        ends = np.unique(gradient.indices)
+        for times in np.array_split(ends, -(-len(ends) * len(self.jumps) // _CHUNK_CELLS)):
+            units = np.zeros((len(self.jumps), len(times)))
+            units[times, np.arange(len(times))] = 1.0
+            columns = self.information.solve(units) + self.loadings @ self.loadings[times].T
+            # A window has one or two ends: pair each end in this chunk with all of its window's.
+            own = by_time[times].tocoo()
+            pairs = by_window[own.col].tocoo()
+            terms = own.data[pairs.row] * pairs.data * columns[pairs.col, own.row[pairs.row]]
+            variance += np.bincount(own.col[pairs.row], terms, len(variance))
+        return variance, covariance

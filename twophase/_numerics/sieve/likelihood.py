@@ -87,9 +87,8 @@ class SieveLikelihood:
         self._measured_tilt = tilt.at(self.measured, points).sum(axis=1)
         multiples = np.vstack([columns.cheap, tilt.cheap])
         self._blocks = [self._block(run, multiples[:, run]) for run in self._unmeasured_runs()]
-        self._function_sizes = np.bincount(
-            problem.basis.functions.ravel(), problem.basis.values.ravel()
-        )
+        functions, values = problem.basis.functions.ravel(), problem.basis.values.ravel()
+        self._function_sizes = np.bincount(functions + 1, values)[1:]
         self._probe_factors = np.empty((0, 0))
 
     def state(self, params: Floats) -> State:
@@ -111,7 +110,7 @@ class SieveLikelihood:
         density = problem.outcome.density(predictor, subjects, state.nuisance)
         if not len(problem.tilt):
             return density, density.log
-        return density, density.log + self._tilt_at(state, subjects, points)
+        return density, density.log + self.tilt_at(state, subjects, points)
 
     def evaluate(self, params: Floats, accuracy: float) -> SievePoint:
         """Evaluate with the subjects' integrals correct to a relative ``accuracy``."""
@@ -153,13 +152,14 @@ class SieveLikelihood:
             sums.information[own, own] += TILT_PRECISION * np.eye(len(tilt))
             for start in range(0, subjects, 2 * _BLOCK_SUBJECTS):
                 run = slice(start, start + 2 * _BLOCK_SUBJECTS)
-                values = self._tilt_at(state, run, points)
+                values = self.tilt_at(state, run, points)
                 mixture.add_normaliser(
                     sums, problem.tilt.cheap[:, run], channels, masses[0], values
                 )
         return self._point(sums, params, state, masses)
 
-    def _tilt_at(self, state: State, subjects: Ints | slice, points: Ints) -> Floats:
+    def tilt_at(self, state: State, subjects: Ints | slice, points: Ints) -> Floats:
+        """Return the tilt at support points (rows)."""
         return np.dot(self.problem.tilt.features[:, points].T, state.tilt_slopes[:, subjects])
 
     def _unmeasured_runs(self) -> Iterator[Ints]:
@@ -181,7 +181,8 @@ class SieveLikelihood:
             times, rows = np.unique(own.indices, return_inverse=True)
             shape = (len(times), len(subjects))
             incidence = sparse.csc_array((own.data, rows, own.indptr), shape=shape)
-        functions, values = basis.functions[:, subjects[0]], basis.values[:, subjects]
+        used = basis.functions[:, subjects[0]] >= 0
+        functions, values = basis.functions[used, subjects[0]], basis.values[:, subjects][used]
         multiples = np.ascontiguousarray(multiples)
         return mixture.Block(subjects, multiples, functions, values, times, incidence)
 
@@ -198,7 +199,7 @@ class SieveLikelihood:
         subjects = spread_subjects(traits, count)
         logs = self.integrand(state, subjects, points)[1]
         if len(problem.tilt):
-            logs = np.hstack([logs, self._tilt_at(state, subjects[::3], points)])
+            logs = np.hstack([logs, self.tilt_at(state, subjects[::3], points)])
         if self._probe_factors.shape != logs.shape:
             mix = np.random.default_rng(0).normal(size=(2, len(self._features), logs.shape[1]))
             self._probe_factors = (self._features.T @ mix[0]) * (self._features.T @ mix[1])

@@ -17,6 +17,7 @@ from scipy.special import expit
 
 from twophase._numerics.arrays import Floats, Ints
 
+MAX_NODES = 1500
 _FEW_POINTS = 24
 _FIRST_PROBES = 36
 _MARGIN = 1e-2  # new nodes are this much better than needed, so that they last
@@ -61,6 +62,11 @@ def choose_nodes(
         order -= 1
         pivots = np.abs(np.diagonal(triangle))
         rank = int(np.count_nonzero(pivots > _MARGIN * accuracy * pivots[0]))
+        if rank > MAX_NODES:
+            raise ValueError(
+                f"The expensive covariates need more than {MAX_NODES:,} points to integrate over, "
+                "which is the limit. Use fewer of them, or combine them into a score."
+            )
         if 2 * rank > size:
             break
         if 3 * rank <= 2 * len(rows):  # the spare rows show that other subjects add no rank

@@ -59,7 +59,8 @@ class Basis:
     """Non-negative functions of the cheap data that sum to one, a few of them non-zero at a time.
 
     Subject i has the value ``values[m, i]`` on function ``functions[m, i]``, and zero on the rest.
-    No function is listed twice for one subject.
+    No function is listed twice for one subject; a place that is not needed holds function -1 and
+    value 0.
     """
 
     functions: Ints

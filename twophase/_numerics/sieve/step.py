@@ -13,6 +13,7 @@ from twophase._numerics.sieve.masses import Cells, MassDirections
 
 _MAX_PREDICTOR_CHANGE = 1.5  # root mean square
 _MAX_LOG_CHANGE = 10.0
+_SINGULAR = 1e-11  # keeps a monotone likelihood's covariance finite
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class SievePoint:
     hazard: HazardInformation | None
     hazard_cross: Floats
     measured_columns: Floats  # dense parameters by measured subjects
+    held: tuple[int, ...] = ()  # coefficients that a step leaves as they are
 
     @property
     def _dense(self) -> int:
@@ -53,14 +55,14 @@ class SievePoint:
 
         log_jumps = np.empty(0)
         if self.hazard is None or self.grid is None:
-            step = solve_information(information, right)
+            step = self._solve(information, right)
         else:
             on_jumps = self.score[dense : dense + len(self.jumps)] / self.jumps
             on_cumulative = on_jumps - self.grid.following(on_jumps)
             solved = self.hazard.solve(np.column_stack([self.hazard_cross, on_cumulative]))
             through_hazard = self.hazard_cross.T @ solved
             information -= through_hazard[:, :-1]
-            step = solve_information(information, right - through_hazard[:, -1])
+            step = self._solve(information, right - through_hazard[:, -1])
             log_jumps = self.grid.difference(solved[:, -1] - solved[:, :-1] @ step) / self.jumps
 
         for each, span, own in zip(self.reduced, spans, along, strict=True):
@@ -72,22 +74,30 @@ class SievePoint:
         excess = max(1.0, predictor / _MAX_PREDICTOR_CHANGE, np.abs(logs).max() / _MAX_LOG_CHANGE)
         return np.asarray(np.concatenate([step[:dense], logs]) / excess)
 
-    def covariance_root(self) -> tuple[Floats, Floats]:
+    def covariance_root(self) -> tuple[Floats, Floats, Floats]:
         """Factor the covariance at a maximum, the baseline hazard's own part aside.
 
-        Returns the loadings of the dense parameters and of the cumulative hazards on independent
-        standard normal variables. They are NaN if the point is not a maximum.
+        Returns the loadings, on independent standard normal variables, of the dense parameters,
+        the cumulative hazards and the mass directions. They are NaN if the point is not a maximum.
         """
         information = self._with_mass_counts(np.ones(len(self.masses)))
         solved = self.hazard_cross
         if self.hazard is not None:
             solved = self.hazard.solve(self.hazard_cross)
             information -= self.hazard_cross.T @ solved
+        information += _SINGULAR * np.eye(len(information))
         try:
             root = np.linalg.inv(np.linalg.cholesky(information)).T
         except np.linalg.LinAlgError:
             root = np.full_like(information, np.nan)
-        return root[: self._dense], -solved @ root
+        return root[: self._dense], -solved @ root, root[self._dense :]
+
+    def _solve(self, information: Floats, right: Floats) -> Floats:
+        if not self.held:
+            return solve_information(information, right)
+        step, free = np.zeros(len(right)), np.delete(np.arange(len(right)), self.held)
+        step[free] = solve_information(information[np.ix_(free, free)], right[free])
+        return step
 
     def _with_mass_counts(self, curvature: Floats) -> Floats:
         information = self.information.copy()

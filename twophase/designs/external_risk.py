@@ -1,0 +1,200 @@
+"""The risks and residuals of a working model, in the forms that users have it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import logit
+from statsmodels.duration.hazard_regression import PHReg
+
+from twophase._inputs.columns import Column, as_numbers, get_column
+from twophase._inputs.times import as_times
+from twophase._numerics.arrays import Floats, group_representatives, group_sums
+from twophase._support.messages import some
+from twophase.designs.cohort import CohortReader
+from twophase.designs.published_model import PublishedModel
+
+WORKING_RISK = "working risk"
+EXTREME_RISK = 1e-12
+Hazard = Callable[[Floats], Floats]  # each row's cumulative hazard by its own time
+
+
+def read_complete(reader: CohortReader, spec: Column, role: str) -> Floats:
+    """Read a finite number for every subject."""
+    return _complete(reader, reader.numbers(spec, role), reader.names[role])
+
+
+def read_risk(
+    reader: CohortReader, risk: Any, time: Column | None, entry: Column | None
+) -> tuple[Floats, Floats | None]:
+    """Return each subject's risk during follow-up, and a score of it that ignores follow-up.
+
+    The score is None for a column of risks by subjects' own times, where the two cannot be parted.
+    """
+    subjects = reader.subjects
+    data = (
+        reader.data if len(subjects.rows) == len(reader.data) else reader.data.take(subjects.rows)
+    )
+    hazard = _hazard_function(risk, data, time is not None)
+    if hazard is not None:
+        if time is None:
+            raise ValueError("risk is a survival model, so give the follow-up times as time=.")
+        return _risk_in_follow_up(reader, hazard, time, entry)
+    if time is not None:
+        reader.last_time(time, "time")
+    if hasattr(risk, "predict") or callable(risk):
+        rows = _numbers(_predictions(risk, data) if hasattr(risk, "predict") else risk(data), data)
+        values = _complete(reader, subjects.constant(rows, "risk"), "risk")
+    else:
+        values = read_complete(reader, risk, "risk")
+    _check_risks(values)
+    follows_time = time is not None and not (
+        hasattr(risk, "predict") or isinstance(risk, PublishedModel)
+    )
+    return values, None if follows_time else _logit(values)
+
+
+def read_residuals(reader: CohortReader, residual: Any) -> tuple[Floats, dict[str, Any]]:
+    """Return each subject's residual, and its working model's score where that is known."""
+    if not hasattr(residual, "predict"):
+        return read_complete(reader, residual, "residual"), {}
+    data, subjects, model = reader.data, reader.subjects, residual.model
+    if isinstance(model, PHReg):
+        if np.any(model.entry):
+            raise ValueError("For delayed entry, fit the working model with twophase's CoxPH.")
+        expected = residual.predict(pred_type="cumhaz").predicted_values
+        rows, score = model.status - expected, residual.predict().predicted_values
+    elif hasattr(residual, "resid_martingale"):
+        rows, score = residual.resid_martingale, residual.predict()
+    else:
+        rows = residual.resid_response if hasattr(residual, "resid_response") else residual.resid
+        score = residual.predict()
+        if set(np.unique(model.endog)) <= {0, 1}:
+            score = _logit(score)
+    labels = getattr(model.data, "row_labels", None)
+    rows, score = (
+        as_numbers(subjects.column(data, _labelled(each, labels), "residual"), allow_missing=True)
+        for each in (rows, score)
+    )
+    totals = _complete(reader, group_sums(subjects.codes, rows, len(subjects)), "residual")
+    return totals, {WORKING_RISK: score[group_representatives(subjects.codes, len(subjects))]}
+
+
+def _labelled(values: Any, labels: pd.Index | None) -> Any:
+    return values if isinstance(values, pd.Series) or labels is None else pd.Series(values, labels)
+
+
+def _hazard_function(risk: Any, data: pd.DataFrame, has_time: bool) -> Hazard | None:
+    """Return the cumulative hazard of a survival model, or None for any other kind of risk."""
+    if hasattr(risk, "risk_request"):
+        profiles, baseline = risk.profiles(data, extrapolate=True), risk.baseline
+        covariates = profiles.covariates
+        relative = baseline.log_relative_hazard(covariates, np.asarray(risk.params))
+        strata = None if covariates.strata is None else covariates.strata.codes
+
+        def own_hazard(times: Floats) -> Floats:
+            windows = baseline.windows(None, times[profiles.complete], strata)
+            return profiles.spread(np.exp(baseline.log_hazard(windows) + relative))
+
+        return own_hazard
+    if isinstance(getattr(risk, "model", None), PHReg):
+        return _phreg_hazard(risk, data)
+    if isinstance(risk, PublishedModel):
+        if risk.baseline is None:
+            return None
+    elif not (callable(risk) and has_time and _takes_times(risk)):
+        return None
+
+    def called_hazard(times: Floats) -> Floats:
+        risks = _numbers(risk(data, pd.Series(times, data.index)), data)
+        _check_risks(risks)
+        return -np.log1p(-np.minimum(risks, 1 - EXTREME_RISK))
+
+    return called_hazard
+
+
+def _phreg_hazard(results: Any, data: pd.DataFrame) -> Hazard:
+    if results.model.surv.nstrat > 1 or results.model.offset is not None:
+        raise ValueError(
+            "A PHReg fit does not record the columns of its strata and offset. Fit the working "
+            "model with twophase's CoxPH, or pass a column of risks."
+        )
+    exog = _covariates_for(results, data)
+    relative = _numbers(results.predict(exog=exog, pred_type="hr").predicted_values, data)
+    [baseline] = results.baseline_cumulative_hazard_function.values()
+    return lambda times: baseline(times) * relative
+
+
+def _predictions(results: Any, data: pd.DataFrame) -> Any:
+    return results.predict(data if hasattr(results, "profiles") else _covariates_for(results, data))
+
+
+def _covariates_for(results: Any, data: pd.DataFrame) -> pd.DataFrame:
+    """Return what statsmodels' ``predict`` needs: the frame, or without a formula its columns."""
+    if getattr(results.model, "formula", None) is not None:
+        return data
+    padded = data.assign(const=1.0)
+    names = results.model.exog_names
+    return pd.concat([get_column(padded, name, "risk") for name in names], axis=1)
+
+
+def _takes_times(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    return True
+
+
+def _risk_in_follow_up(
+    reader: CohortReader, hazard: Hazard, time: Column, entry: Column | None
+) -> tuple[Floats, Floats]:
+    subjects = reader.subjects
+    reader.last_time(time, "time")
+    exits = as_times(subjects.column(reader.data, time, "time"))
+    rows = hazard(exits)
+    if entry is not None:
+        reader.first_time(entry, "entry")
+        entries = as_times(subjects.column(reader.data, entry, "entry"))
+        if (entries >= exits).any():
+            who = subjects.describe(np.unique(subjects.codes[entries >= exits]))
+            raise ValueError(f"{reader.names['entry']!r} is not before the exit time for {who}.")
+        rows = np.maximum(rows - hazard(entries), 0.0)
+    elif not subjects.one_row_each:
+        raise ValueError("Subjects have several rows, so give the start of each as entry=.")
+    total = _complete(reader, group_sums(subjects.codes, rows, len(subjects)), "risk")
+    at_the_end = hazard(np.full(len(exits), exits.max()))
+    first_rows = group_representatives(subjects.codes, len(subjects))
+    return -np.expm1(-total), np.log(np.maximum(at_the_end[first_rows], EXTREME_RISK))
+
+
+def _numbers(values: Any, data: pd.DataFrame) -> Floats:
+    """Read what a model returned for the rows of ``data``."""
+    column = values if isinstance(values, pd.Series) else np.asarray(values)
+    return as_numbers(get_column(data, column, "risk"), allow_missing=True)
+
+
+def _complete(reader: CohortReader, values: Floats, name: str) -> Floats:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            f"{name!r} is missing or infinite for {reader.subjects.describe(~np.isfinite(values))}. "
+            "Every subject needs one, so fill in the covariates that it is computed from."
+        )
+    return values
+
+
+def _check_risks(risks: Floats) -> None:
+    invalid = (risks < 0) | (risks > 1)
+    if invalid.any():
+        raise ValueError(
+            f"risk must be a probability, but is {some(risks[invalid])}. Give predicted risks "
+            "between 0 and 1, not percentages or a linear predictor."
+        )
+
+
+def _logit(risks: Any) -> Any:
+    return logit(np.clip(risks, EXTREME_RISK, 1 - EXTREME_RISK))

@@ -1,0 +1,1 @@
+"""Semiparametric maximum likelihood: models of the whole cohort, measured or not."""

@@ -1,0 +1,401 @@
+"""What the sieve models share: reading the cohort, choosing the sieve, and the fit."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from twophase._inputs.columns import Columns, as_list, get_column
+from twophase._inputs.formula import Formula
+from twophase._inputs.rows import Rows
+from twophase._inputs.terms import Covariates, Factor
+from twophase._numerics.arrays import Floats, Ints, group_representatives
+from twophase._numerics.newton import collapsed, invert_information
+from twophase._numerics.scaling import standardize
+from twophase._numerics.sieve.fit import SieveFit, fit_sieve
+from twophase._numerics.sieve.growth import fit_default_sieve
+from twophase._numerics.sieve.influence import influence
+from twophase._numerics.sieve.outcomes import Outcome
+from twophase._numerics.sieve.problem import Basis, Products, SieveProblem
+from twophase._support.messages import counted, some
+from twophase._support.warnings import SieveWarning, warn
+from twophase.designs.base import Design
+from twophase.models.base import Model, Solution
+from twophase.models.sieve.basis import crossed_basis, read_sieve
+from twophase.models.sieve.cohort import (
+    Members,
+    SplitColumns,
+    Variable,
+    require_measured,
+    split_formula,
+)
+from twophase.models.sieve.conditions import Conditions, Observed, as_variable, choose_conditions
+
+MAX_COEFFICIENTS = 200
+_REFUSED_PVALUE = 1e-6
+_DOUBTFUL_PVALUE = 1e-3
+
+
+@dataclass(frozen=True)
+class SieveInput:
+    """What either constructor has read, apart from the outcome."""
+
+    members: Members
+    columns: SplitColumns
+    covariates: Covariates
+    expensive: list[str]
+    variables: list[Variable]
+    auxiliary: list[Variable] | None
+    independent: list[str]
+    sieve: dict[str, Factor] | None
+    sieve_sources: list[str]
+
+
+class WeightedModel(NamedTuple):
+    """How to make the weighted model: a constructor, the outcome's columns, and a formula to extend."""
+
+    make: Callable[..., Any]
+    columns: dict[str, Any]
+    formula: str
+
+
+class SieveSolution(Solution):
+    """A sieve model at its estimates."""
+
+    def __init__(self, model: SieveModel, fit: SieveFit, added: int) -> None:
+        super().__init__(model, fit.params, fit.log_likelihood)
+        self.fit, self.added = fit, added
+        self.converged, self.iterations, self.diverging = (
+            fit.converged,
+            fit.iterations,
+            fit.diverging,
+        )
+
+    @cached_property
+    def inverse_information(self) -> Floats:
+        """The inverse of the profile information."""
+        return self.fit.covariance
+
+    @cached_property
+    def influence(self) -> Floats:
+        """Influence values, a row for each subject of the cohort, measured or not."""
+        return influence(self.fit)
+
+    def profile(self, params: Floats, held: Sequence[int]) -> SieveFit:
+        """Maximise again, in the same sieve, with some coefficients held at ``params``."""
+        return self.fit.sieve.profile(self.fit.maximum.params, params, tuple(held))
+
+
+class SieveModel(Model):
+    """The base of ``SieveCoxPH`` and ``SieveGLM``. ``exog`` is NaN where it was not measured."""
+
+    _data_names: ClassVar[tuple[str, ...]] = ("members", "columns", "conditions", "basis", "offset")
+    _has_intercept: ClassVar[bool]
+
+    @classmethod
+    def _from_formula(
+        cls,
+        formula: str | Formula,
+        data: pd.DataFrame,
+        design: Design | None,
+        read_outcome: Callable[[Self, Formula, Rows], Observed],
+        **options: Any,
+    ) -> Self:
+        formula = Formula.read(formula, data)
+        expensive = _expensive_columns(options["expensive"], formula, data)
+        sieve, auxiliary = options["sieve"], options["auxiliary"]
+        if sieve is not None:
+            if not isinstance(sieve, (str, Formula)):
+                raise TypeError(
+                    f"sieve must be a formula, such as 'C(bins)'; got {type(sieve).__name__}."
+                )
+            sieve = options["sieve"] = Formula.read(sieve, data)
+        outcome_columns = (
+            formula.columns_of([formula.parsed.response]) if formula.parsed.response else []
+        )
+        further = [get_column(data, spec, "auxiliary") for spec in as_list(auxiliary)]
+        conditioned = [*(sieve.columns if sieve else ()), *(column.name for column in further)]
+        barred = [name for name in conditioned if name in (*expensive, *outcome_columns)]
+        if barred:
+            raise ValueError(
+                f"The sieve cannot condition on {some(barred)}: it describes the expensive "
+                "covariates given cheap ones, and never given the outcome."
+            )
+        cheap = [name for name in formula.required() if name not in expensive]
+        cheap += sieve.required() if sieve else []
+        cheap += [spec for spec in as_list(auxiliary) if isinstance(spec, str)]
+        members, measured = Members.of_frame(data, design, options["subset"]).read(
+            data, cheap, expensive
+        )
+        require_measured(measured, expensive)
+        rows = Rows(data, members.sample.rows)
+        model = cls.__new__(cls)
+        observed = read_outcome(model, formula, rows)
+        terms, covariates, columns, variables = split_formula(
+            formula, rows, measured, expensive, cls._has_intercept
+        )
+        given = SieveInput(
+            members,
+            columns,
+            covariates,
+            expensive,
+            variables,
+            None
+            if auxiliary is None
+            else [as_variable(rows.column(c, "auxiliary")) for c in further],
+            [str(name) for name in as_list(options["independent"])],
+            None if sieve is None else read_sieve(sieve, rows),
+            [] if sieve is None else sieve.columns,
+        )
+        labels = {"outcome": formula.outcome, "names": terms.names, "terms": terms, "frame": data}
+        model._set_up(given, observed, outcome_columns, **labels, options=options)
+        return model
+
+    def _set_up(
+        self, given: SieveInput, observed: Observed, outcome_columns: list[str], **labels: Any
+    ) -> None:
+        if len(labels["names"]) > MAX_COEFFICIENTS:
+            raise ValueError(
+                f"The model has {len(labels['names']):,} coefficients; the limit for a sieve fit "
+                f"is {MAX_COEFFICIENTS}."
+            )
+        self.members, self.columns, self.expensive = given.members, given.columns, given.expensive
+        self.offset, self.strata = given.covariates.offset, given.covariates.strata
+        self.has_offset = self.offset is not None
+        measured, follow_up = self.columns.measured, observed.follow_up
+        endog = observed.response if follow_up is None else follow_up.exit
+        self._attach(endog, given.covariates.exog, given.members.sample, **labels)
+        self._information_at_start  # noqa: B018 (refuses collinear columns)
+
+        variables = given.variables
+        if follow_up is not None and follow_up.entry is not None:
+            variables = [*variables, Variable("entry time", ("entry time",), follow_up.entry[None])]
+        self.conditions: Conditions | None = None
+        self.basis: list[Any] | None = None
+        self.sieve_name, self.assumptions = "none needed, since everyone is measured", []
+        failed = int((given.members.is_sampled & ~measured).sum()) if self.design else 0
+        if given.sieve is not None:
+            if given.auxiliary is not None or given.independent:
+                raise ValueError(
+                    "auxiliary= and independent= adjust the default sieve, not sieve=."
+                )
+            self._set_basis(given, variables, outcome_columns)
+        elif not measured.all():
+            self.conditions = choose_conditions(
+                variables,
+                given.auxiliary,
+                given.independent,
+                given.members,
+                observed,
+                outcome_columns,
+                measured,
+            )
+            self._describe_default(self.conditions, given.independent)
+        if failed:
+            self.assumptions.append(
+                f"Counted as unmeasured: {counted(failed, 'sampled subject')} with no value of "
+                f"{some(self.expensive)}. An assay's failure is assumed not to depend on its value."
+            )
+
+    def _set_basis(self, given: SieveInput, variables: list[Variable], outcome: list[str]) -> None:
+        assert given.sieve is not None
+        basis, merged = crossed_basis(given.sieve, self.columns.measured)
+        self.basis = [basis.functions, basis.values]
+        self.sieve_name = f"{' x '.join(given.sieve) or '1'}, {counted(basis.size, 'function')}"
+        if merged:
+            self.assumptions.append(
+                f"Merged with a neighbour: {counted(merged, 'function')} of the sieve with no "
+                "measured subject."
+            )
+        selection = self.design.selected_on if self.design else ()
+        names = dict.fromkeys([*(name for each in variables for name in each.sources), *selection])
+        left_out = [name for name in names if name not in (*given.sieve_sources, *outcome)]
+        if left_out:
+            self.assumptions.append(
+                f"Given the sieve, {some(self.expensive)} is assumed independent of "
+                f"{', '.join(left_out)}."
+            )
+
+    def _describe_default(self, conditions: Conditions, independent: list[str]) -> None:
+        self.sieve_name = f"default, given {', '.join(conditions.names) or 'nothing'}"
+        sentences = {
+            "The outcome is assumed independent of {} given the model's covariates.": conditions.outside,
+            "Declared independent of the expensive covariates: {}.": independent,
+            "Levels with few measured subjects are merged in the sieve: {}.": conditions.merged,
+        }
+        self.assumptions += [text.format(", ".join(n)) for text, n in sentences.items() if n]
+        if conditions.suspects or self.design is None or not self.design.selection_variables:
+            self.assumptions.append(
+                "Selection is assumed to depend only on the outcome and the sieve's variables. "
+                "Name any other in auxiliary=."
+            )
+
+    @property
+    def design(self) -> Design | None:
+        """The design, or None if the measured subjects are simply those who have values."""
+        self.sample  # noqa: B018 (refuses once the data is removed)
+        return self.members.design
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Always true: the objective is the cohort's likelihood, and uses no weights."""
+        return True
+
+    @cached_property
+    def _information_at_start(self) -> Floats:
+        """The columns' products, with every support point standing in for the unmeasured."""
+        columns = self.columns
+        cycle = np.resize(columns.point[columns.measured], int((~columns.measured).sum()))
+        x = columns.matrix(columns.features[1:, cycle])
+        if self.strata is not None:
+            codes = self.strata.codes
+            x = x - x[group_representatives(codes, len(self.strata))][codes]
+        is_level = (np.ptp(x, axis=0) == 0) & (x[0] != 0) & self._has_intercept
+        scaled, scaling = standardize(x.T, center=not self._has_intercept or bool(is_level.any()))
+        scaled[np.flatnonzero(is_level)[:1]] = 1.0
+        products = scaled @ scaled.T
+        within = " within strata" if self.strata is not None else ""
+        self._refuse_collinear(products, len(x), f"constant{within}")
+        return np.asarray(products * np.outer(scaling.spread, scaling.spread))
+
+    def _outcome(self) -> Outcome:
+        raise NotImplementedError
+
+    def _maximize(self, start: Floats | None, maxiter: int) -> SieveSolution:
+        columns, subjects = self.columns, len(self.endog)
+        problem = SieveProblem(
+            self._outcome(),
+            columns.products,
+            np.zeros(subjects) if self.offset is None else self.offset,
+            columns.point,
+            Basis(*self.basis) if self.basis else Basis.histogram(np.zeros(subjects, np.intp)),
+            Products.empty(subjects, columns.features.shape[1]),
+        )
+        if self.conditions is None:
+            solution = SieveSolution(self, fit_sieve(problem, start, maxiter), 0)
+        else:
+            suspects = self.conditions.suspects
+            grown = fit_default_sieve(
+                problem, self.conditions.values, [*suspects.values()], start, maxiter
+            )
+            solution = SieveSolution(self, grown.fit, grown.added)
+            for name, pvalue in zip(suspects, grown.suspect_pvalues, strict=True):
+                if grown.fit.converged and pvalue < _DOUBTFUL_PVALUE:
+                    solution.notes.append(self._doubt(name, pvalue))
+        if solution.converged:
+            start_errors = np.sqrt(invert_information(self._information_at_start).diagonal())
+            errors = np.sqrt(solution.fit.covariance.diagonal()) / solution.fit.sigma
+            solution.diverging |= collapsed(np.diag(errors**-2.0), np.diag(start_errors**-2.0))
+        solution.notes += self.assumptions
+        return solution
+
+    def _doubt(self, suspect: str, pvalue: float) -> str:
+        message = (
+            f"Selection used {suspect}, which still predicts {some(self.expensive)} given the "
+            f"outcome and the sieve (p = {pvalue:.1g}). It seems to depend on a variable that the "
+            "model leaves out, and that biases the fit. Name the variables behind it in auxiliary=; "
+            "if there are no others, pass auxiliary=[] and check the model."
+        )
+        if pvalue < _REFUSED_PVALUE:
+            raise ValueError(message)
+        return warn(SieveWarning, message)
+
+    def _solution_at(self, params: Floats) -> SieveSolution:
+        with warnings.catch_warnings(action="ignore", category=SieveWarning):
+            return self._maximize(None, 100)
+
+    @cached_property
+    def _fitted(self) -> SieveSolution:
+        return self._solution_at(np.empty(0))
+
+    def _profile(self, params: ArrayLike) -> SieveFit:
+        return self._fitted.profile(np.asarray(params, np.float64), range(len(self.param_names)))
+
+    def loglike(self, params: ArrayLike) -> float:
+        """Return the profile log-likelihood: the maximum over everything but the coefficients."""
+        return self._profile(params).log_likelihood
+
+    def score(self, params: ArrayLike) -> Floats:
+        """Return the gradient of ``loglike``."""
+        return self._profile(params).score
+
+    def hessian(self, params: ArrayLike) -> Floats:
+        """Return the Hessian of ``loglike``, where it is negative definite, and otherwise NaN."""
+        return -np.linalg.inv(self._profile(params).covariance)
+
+    def _choose_cov_type(self, cov_type: str | None) -> str:
+        if cov_type not in (None, "nonrobust"):
+            raise ValueError(
+                f"cov_type={cov_type!r} is not available for a sieve fit, whose variance is the "
+                "inverse of the profile information ('nonrobust'). For a variance that does not "
+                "rest on the model, use a weighted estimator."
+            )
+        return "nonrobust"
+
+    def _facts(self) -> dict[str, Any]:
+        measured = f"{self.columns.measured.sum():,} ({', '.join(self.expensive)})"
+        return {"Measured": measured, "Sieve": self.sieve_name}
+
+    def _weighted(self) -> WeightedModel:
+        raise NotImplementedError
+
+    def fit_weighted(self, design: Design) -> tuple[Any, Ints]:
+        """Fit the same columns by weighting; also return the subjects' numbers in the design.
+
+        The columns are reused because knots and centres learnt from the sample would differ.
+        """
+        subjects, numbers = design.subjects, self.members.numbers
+        if self.design is None or not subjects.ids.equals(self.design.subjects.ids):
+            if self.frame is None:
+                raise ValueError("Give this design to the model's constructor, and fit again.")
+            everyone = Members.of_frame(self.frame, design)
+            numbers = everyone.numbers[np.searchsorted(everyone.sample.rows, self.sample.rows)]
+        make, columns, formula = self._weighted()
+        names = {f"_{place}": column for place, column in enumerate(self.exog.T)}
+        formula = " + ".join([formula, *names, *["offset(_offset)"] * self.has_offset])
+        columns |= names | ({"_offset": self.offset} if self.has_offset else {})
+        failed = design.is_sampled[numbers] & ~self.columns.measured
+        if failed.any():
+            raise ValueError(
+                f"{some(self.expensive)} is missing for {counted(failed.sum(), 'sampled subject')}, "
+                "so the weights fall short. Pass design.adjust_for_nonresponse(data, observed=...)."
+            )
+        frame = pd.DataFrame(columns, numbers).reindex(range(len(subjects)))
+        frame["_analysed"] = 1.0 * frame.index.isin(numbers)
+        frame.index = subjects.ids.rename(
+            [None] * subjects.ids.nlevels if subjects.ids.nlevels > 1 else subjects.id_name
+        )
+        return make(formula, frame, design, subset="_analysed").fit(), numbers
+
+    def agrees_with(self, other: SieveModel, names: list[str]) -> bool:
+        """Say whether another model has the same subjects, outcome, and columns of these names."""
+
+        def parts(model: SieveModel) -> list[Any]:
+            shared = model.exog[:, [model.param_names.index(name) for name in names]]
+            strata = model.strata and model.strata.codes
+            outcome = [model.endog, model._outcome().response, getattr(model, "entry", None)]
+            return [
+                0.0 if each is None else each for each in (shared, strata, model.offset, *outcome)
+            ]
+
+        pairs = zip(parts(self), parts(other), strict=True)
+        return all(np.array_equal(mine, theirs, equal_nan=True) for mine, theirs in pairs)
+
+
+def _expensive_columns(expensive: Columns, formula: Formula, data: pd.DataFrame) -> list[str]:
+    names = as_list(expensive)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError("expensive must be the name of a column, or a list of names.")
+    covariates = formula.columns_of(factor for term in formula.parsed.terms for factor in term)
+    for name in names:
+        get_column(data, name, "expensive")
+        if name not in covariates:
+            raise ValueError(f"expensive lists {name!r}, which is not a covariate in the formula.")
+    return list(dict.fromkeys(map(str, names)))
