@@ -13,6 +13,8 @@ from twophase._support.warnings import (
     TwoPhaseWarning,
     WeightWarning,
 )
+from twophase.designs.adjusted.calibrated import Calibrated
+from twophase.designs.adjusted.nonresponse import NonresponseAdjusted
 from twophase.designs.base import Design, load_design
 from twophase.designs.bernoulli import Bernoulli
 from twophase.designs.case_cohort import CaseCohort
@@ -42,6 +44,7 @@ __all__ = [
     "GLM",
     "Bernoulli",
     "BoundaryWarning",
+    "Calibrated",
     "CaseCohort",
     "CaseControl",
     "ConvergenceWarning",
@@ -56,6 +59,7 @@ __all__ = [
     "MarginalizedTransitionResults",
     "MissingDataWarning",
     "NestedCaseControl",
+    "NonresponseAdjusted",
     "PublishedModel",
     "ResidualExtremes",
     "ResponsePattern",

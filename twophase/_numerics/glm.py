@@ -26,7 +26,7 @@ def weighted_gram(x: Floats, weights: Floats) -> Floats:
 
 
 def _is(family: families.Family, kind: type, link: type) -> bool:
-    return type(family) is kind and type(family.link) is link
+    return (type(family), type(family.link)) == (kind, link)
 
 
 def is_logistic(family: families.Family) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from twophase._inputs.columns import Column, Columns
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import counted
@@ -203,6 +204,56 @@ class Design(Stored, ABC):
         """
         weights = self.replicate(np.random.default_rng(rng)).weights
         return self.subjects.expand(self._for_everyone(weights), 0.0, "weight")
+
+    @property
+    def unadjusted(self) -> Design:
+        """The design that the sample was drawn by, before any calibration or adjustment."""
+        return self
+
+    def calibrate(self, formula: str, data: pd.DataFrame) -> Design:
+        """Return this design with its weights raked to the cohort's totals of cheap variables.
+
+        Every estimate then gains as much precision as those variables explain of it.
+
+        Parameters
+        ----------
+        formula : str
+            The auxiliaries, as in ``"~ age + C(stage) + event"``. The cohort's size is always one.
+        data : DataFrame
+            The whole cohort, with the auxiliaries known for everyone.
+        """
+        # Imported here because the adjusted designs are subclasses of this one.
+        from twophase.designs.adjusted.calibrated import calibrate
+
+        return calibrate(self, formula, data)
+
+    def adjust_for_nonresponse(
+        self,
+        data: pd.DataFrame,
+        observed: Column,
+        strata: Columns | None = None,
+        *,
+        model: str | None = None,
+    ) -> Design:
+        """Return this design with failed assays as a further phase of sampling.
+
+        The new design's sample is the subjects with a result, who stand for the others too.
+
+        Parameters
+        ----------
+        data : DataFrame
+            The cohort, or its sampled rows.
+        observed : str or Series
+            Whether a sampled subject has a result, as in ``data["marker"].notna()``.
+        strata : str, Series or list of them, optional
+            The groups within which assays fail at random; include the outcome. The default is the
+            design's own cells, or else its case status, or else its common sampling probabilities.
+        model : str, optional
+            In place of ``strata``, a logistic model for having a result: ``"~ event + storage"``.
+        """
+        from twophase.designs.adjusted.nonresponse import NonresponseAdjusted
+
+        return NonresponseAdjusted(self, data, observed, strata, model)
 
     def _for_everyone(self, values: Floats) -> Floats:
         spread = np.zeros(len(self.subjects))

@@ -1,0 +1,1 @@
+"""Designs made from another by calibration, or by adjustment for nonresponse."""

@@ -1,0 +1,75 @@
+"""What calibrated and nonresponse-adjusted designs share: a parent whose weights they change."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from twophase._inputs.columns import Groups
+from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase.designs.base import Design, Replicate
+
+
+class AdjustedDesign(Design):
+    """Another design, with other weights.
+
+    Attributes
+    ----------
+    parent : Design
+        The design before this adjustment.
+    """
+
+    def __init__(self, parent: Design, is_sampled: Bools, inclusion: Floats) -> None:
+        super().__init__(
+            parent.cohort,
+            is_sampled,
+            inclusion,
+            cohort_size=parent.cohort_size,
+            selected_on=dict(parent.selected_on),
+            outcome_names=parent.outcome_names,
+        )
+        self.parent = parent
+        self.notes = list(parent.notes)
+
+    @property
+    def cells(self) -> Groups | None:
+        """The cells that the sample was drawn from, if it was."""
+        return getattr(self.parent, "cells", None)
+
+    @property
+    def unadjusted(self) -> Design:
+        """The design that the sample was drawn by."""
+        return self.parent.unadjusted
+
+    @abstractmethod
+    def _adjust(self, multiplicity: Floats, weights: Floats) -> Floats:
+        """Repeat the adjustment in a resampled cohort, given the parent's weights there."""
+
+    def replicate(self, rng: np.random.Generator) -> Replicate:
+        """Draw the parent's replicate, and adjust it afresh."""
+        drawn = self.parent.replicate(rng)
+        return Replicate(drawn.multiplicity, self._adjust(drawn.multiplicity, drawn.weights))
+
+    def reweight(self, multiplicity: Floats) -> Floats:
+        """Recompute the parent's weights in a resampled cohort, and adjust them afresh."""
+        return self._adjust(multiplicity, self.parent.reweight(multiplicity))
+
+    def require_weights(self) -> None:
+        """Allow weighting: the parent was checked when it was adjusted."""
+
+    def require_outcome_fractions(self, who: str, members: Ints, is_case: Bools) -> Floats:
+        """Return the fractions of the original draw; the adjustment stays in the weights."""
+        places = np.searchsorted(self.parent.sample, self.sample[members])
+        return self.parent.require_outcome_fractions(who, places, is_case)
+
+    def _own_columns(self) -> dict[str, Any]:
+        return self.parent._own_columns()
+
+    def _own_facts(self) -> dict[str, Any]:
+        return self.parent._own_facts()
+
+    def _own_tables(self) -> list[pd.DataFrame]:
+        return self.parent._own_tables()

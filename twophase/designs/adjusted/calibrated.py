@@ -1,0 +1,165 @@
+"""Weights raked so that the sample reproduces the cohort's totals of cheap variables."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from twophase._numerics.arrays import Floats
+from twophase._numerics.glm import weighted_gram
+from twophase._numerics.newton import solve_information
+from twophase._numerics.raking import independent_columns, raking_factors
+from twophase._numerics.scaling import standardize
+from twophase._support.warnings import WeightWarning, warn
+from twophase.designs.adjusted.base import AdjustedDesign
+from twophase.designs.adjusted.reading import SubjectReader
+from twophase.designs.base import Design
+
+_COSTLY = 0.5  # the share of the effective sample size below which calibration is suspect
+_ADVICE = "Remove it from the auxiliaries, merge sparse categories, or use fewer auxiliaries."
+
+
+def require_whole_cohort(design: Design, who: str) -> None:
+    """Refuse a design that knows only the sampled rows."""
+    if len(design.subjects) < design.cohort_size:
+        raise ValueError(
+            f"{who} needs the whole cohort, and the design lists {len(design.subjects):,} of its "
+            f"{design.cohort_size:,} subjects. Declare the design on every subject's row."
+        )
+
+
+def calibrate(design: Design, formula: str, data: pd.DataFrame) -> Calibrated:
+    """Calibrate a design on the terms of a formula."""
+    require_whole_cohort(design, "Calibration")
+    if isinstance(data, pd.DataFrame) and len(data) < design.cohort_size:
+        raise ValueError(
+            f"Calibration needs the whole cohort, of {design.cohort_size:,} subjects, and the data "
+            f"has {len(data):,} rows."
+        )
+    reader = SubjectReader(design, data, np.ones(design.cohort_size, dtype=bool))
+    auxiliaries, names, _ = reader.matrix(formula, "the whole cohort")
+    return Calibrated(design, auxiliaries, names, formula.strip().removeprefix("~").strip())
+
+
+class Calibrated(AdjustedDesign):
+    """A design whose weights reproduce the cohort's totals. ``design.calibrate`` makes one.
+
+    Attributes
+    ----------
+    names : list of str
+        The auxiliaries, less any that the others determine.
+    auxiliaries : ndarray
+        Their values, with a column for each subject of the cohort.
+    factors : ndarray
+        What each sampled subject's weight was multiplied by.
+    """
+
+    def __init__(self, parent: Design, auxiliaries: Floats, names: list[str], label: str) -> None:
+        """``auxiliaries`` is q-by-N. Calibrating again keeps the earlier totals as well."""
+        parent.require_weights()
+        if isinstance(parent, Calibrated):
+            auxiliaries = np.vstack([parent.auxiliaries, auxiliaries])
+            names, label = [*parent.names, *names], f"{parent.label} and {label}"
+            parent = parent.parent
+        super().__init__(parent, parent.is_sampled, parent.inclusion)
+        if "Intercept" not in names[:1]:
+            auxiliaries = np.vstack([np.ones(auxiliaries.shape[1]), auxiliaries])
+            names = ["Intercept", *names]
+        scaled = _standardized(auxiliaries)
+        kept = independent_columns(scaled @ scaled.T)
+        self.auxiliaries, self.names = auxiliaries[kept], [names[place] for place in kept]
+        self.label = label
+        self._scaled = scaled[kept]
+        self.factors = self._rake()
+        share = self.effective_sample_size / parent.effective_sample_size
+        if share < _COSTLY:
+            message = (
+                f"Calibration multiplied weights by {self.factors.min():.2g} to "
+                f"{self.factors.max():.3g}, and left {share:.0%} of the effective sample size. "
+                "Standard errors may be too small; use fewer or less skewed auxiliaries."
+            )
+            self.notes.append(warn(WeightWarning, message))
+
+    @cached_property
+    def _scaled(self) -> Floats:
+        return _standardized(self.auxiliaries)
+
+    @cached_property
+    def _x(self) -> Floats:
+        """The sampled subjects' standardized auxiliaries."""
+        return self._scaled.take(self.sample, axis=1)
+
+    def _rake(self) -> Floats:
+        x, weights = self._x, self.parent.sample_weights
+        informative = independent_columns(x @ x.T)
+        if len(informative) < len(x):
+            name = self.names[np.setdiff1d(np.arange(len(x)), informative)[0]]
+            raise ValueError(
+                f"Calibration cannot be met: among the {self.sample_size:,} sampled subjects, but "
+                f"not in the cohort, {name!r} is constant or follows from the other auxiliaries. "
+                + _ADVICE
+            )
+        factors, culprit = raking_factors(x, weights, self._scaled.sum(axis=1))
+        if culprit is not None:
+            values = self.auxiliaries[culprit]
+            sampled = values[self.sample]
+            raise ValueError(
+                "Calibration cannot be met: no positive weights reproduce all the cohort's totals. "
+                f"The hardest is {self.names[culprit]!r}, whose mean is {values.mean():.4g} in the "
+                f"cohort and which runs from {sampled.min():.4g} to {sampled.max():.4g} in the "
+                f"sample. {_ADVICE}"
+            )
+        return factors
+
+    @cached_property
+    def sample_weights(self) -> Floats:
+        """The sampled subjects' calibrated weights."""
+        return self.parent.sample_weights * self.factors
+
+    @cached_property
+    def _slopes(self) -> Floats:
+        """The q-by-n matrix that gives the weighted regression of any values on the auxiliaries."""
+        weights = self.sample_weights
+        return solve_information(weighted_gram(self._x, weights), self._x * weights)
+
+    def phase_two(self, influence: Floats) -> Floats:
+        """Apply the parent's variance to what the auxiliaries leave unexplained."""
+        factors = self.factors[:, None]
+        residuals = influence - self._x.T @ (self._slopes @ influence)
+        spread = factors * self.parent.phase_two(factors * residuals)
+        return spread - self._slopes.T @ (self._x @ spread)
+
+    def _adjust(self, multiplicity: Floats, weights: Floats) -> Floats:
+        factors, culprit = raking_factors(self._x, weights, self._scaled @ multiplicity)
+        # A resampled cohort's totals may be out of reach. Fixed factors then err towards variance.
+        return weights * (factors if culprit is None else self.factors)
+
+    @property
+    def description(self) -> str:
+        """The design in a few words."""
+        return f"{self.parent.description}, calibrated"
+
+    def _own_facts(self) -> dict[str, Any]:
+        return super()._own_facts() | {
+            "Calibrated on": self.label,
+            "Calibration factors": f"{self.factors.min():.3f} to {self.factors.max():.3f}",
+        }
+
+    def _own_tables(self) -> list[pd.DataFrame]:
+        sampled = self.auxiliaries[:, self.sample]
+        totals = {
+            "cohort total": self.auxiliaries.sum(axis=1),
+            "before": sampled @ self.parent.sample_weights,
+            "after": sampled @ self.sample_weights,
+        }
+        table = pd.DataFrame(totals, pd.Index(self.names, name="auxiliary"))
+        return [*super()._own_tables(), table]
+
+
+def _standardized(auxiliaries: Floats) -> Floats:
+    scaled, _ = standardize(auxiliaries)
+    scaled[0] = 1.0
+    return scaled
