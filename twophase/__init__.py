@@ -26,6 +26,16 @@ from twophase.designs.published_model import PublishedModel
 from twophase.designs.residual_extremes import ResidualExtremes
 from twophase.designs.response_pattern import ResponsePattern
 from twophase.designs.stratified import Stratified
+from twophase.evaluation.calibration import CalibrationCurve, calibration
+from twophase.evaluation.decision import DecisionCurve, decision_curve
+from twophase.evaluation.measures import (
+    brier_score,
+    calibration_slope,
+    concordance,
+    integrated_brier_score,
+)
+from twophase.evaluation.results import Measure, Measures
+from twophase.evaluation.roc import ROCCurve, roc
 from twophase.models.cox.model import CoxPH
 from twophase.models.cox.results import CoxPHResults
 from twophase.models.glm.model import GLM
@@ -45,11 +55,13 @@ __all__ = [
     "Bernoulli",
     "BoundaryWarning",
     "Calibrated",
+    "CalibrationCurve",
     "CaseCohort",
     "CaseControl",
     "ConvergenceWarning",
     "CoxPH",
     "CoxPHResults",
+    "DecisionCurve",
     "Design",
     "ExtrapolationWarning",
     "GLMResults",
@@ -57,10 +69,13 @@ __all__ = [
     "IdentificationWarning",
     "MarginalizedTransition",
     "MarginalizedTransitionResults",
+    "Measure",
+    "Measures",
     "MissingDataWarning",
     "NestedCaseControl",
     "NonresponseAdjusted",
     "PublishedModel",
+    "ROCCurve",
     "ResidualExtremes",
     "ResponsePattern",
     "Results",
@@ -75,9 +90,16 @@ __all__ = [
     "Stratified",
     "TwoPhaseWarning",
     "WeightWarning",
+    "brier_score",
+    "calibration",
+    "calibration_slope",
+    "concordance",
     "datasets",
+    "decision_curve",
+    "integrated_brier_score",
     "load_design",
     "load_results",
     "restore",
+    "roc",
     "simulate",
 ]
