@@ -43,6 +43,9 @@ MESSY = {
     "arrow": lambda d: d.convert_dtypes(dtype_backend="pyarrow"),
     "categorical": lambda d: d.astype(dict.fromkeys(["y", "id", "visit", "sampled"], "category")),
     "visits as text": lambda d: d.assign(visit=(d["visit"] * 4).astype(str)),
+    "numbers ordered as text": lambda d: d.assign(
+        visit=pd.Categorical((d["visit"] * 4).astype(str), ordered=True)
+    ),
     "visits before zero": lambda d: d.assign(visit=d["visit"] * 365.25 - 500),
     "named visits": lambda d: d.assign(
         visit=pd.Categorical.from_codes(d["visit"], ["start", "m6", "m12", "end", "unused"], True)
@@ -163,6 +166,7 @@ def test_data_that_no_longer_lines_up(estimator):
         ({}, {"grid_level": 50}, "grid_level must be"),
         ({}, {"transition": True}, "transition must be a formula"),
         ({}, {"latent": "y ~ female"}, "right-hand side"),
+        ({}, {"transition": "~ y"}, "cannot use the response"),
         ({}, {"latent": "~ femal"}, "Did you mean 'female'"),
         ({}, {"transition": "~ between(smk)"}, "not available in the transition"),
         ({}, {"formula": FORMULA + " + I(2 * age + 1)"}, "collinear with 'age'"),

@@ -225,7 +225,7 @@ def test_separation(estimator, pattern, members):
     with pytest.warns(tp.SeparationWarning, match="'rare'"):
         fit = model(data, estimator and design, FORMULA + " + rare", estimator=estimator).fit()
     assert fit.bse.index[fit.bse.isna()].tolist() == ["rare"]
-    assert fit.get_prediction(data).se_mean.isna().equals(data["rare"] == 1)
+    assert (np.isnan(fit.get_prediction(data).se_mean) == (data["rare"] == 1)).all()
 
 
 def test_a_zero_probability_can_leave_parameters_unidentified():

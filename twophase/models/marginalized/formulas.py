@@ -82,7 +82,9 @@ def read_formulas(
 ) -> list[Formula | None]:
     """Bind the formulas of the mean, the transition and the random intercept to the columns."""
     check_frame(data)
-    formulas: list[Formula | None] = [Formula.read(mean, data, SUBJECT_FUNCTIONS)]
+    mean = Formula.read(mean, data, SUBJECT_FUNCTIONS)
+    response = mean.parsed.response
+    formulas: list[Formula | None] = [mean]
     for name, text in {"transition": transition, "latent": latent}.items():
         if text is None:
             formulas.append(None)
@@ -94,6 +96,11 @@ def read_formulas(
         factors = [factor for term in formula.parsed.terms for factor in term]
         if formula.outcome or any(factor.is_call_of("offset") for factor in factors):
             raise ValueError(f"{name} takes a right-hand side with no offset, such as '~ female'.")
+        if response is not None and response.is_name and response.text in formula.columns:
+            raise ValueError(
+                f"{name} cannot use the response {response.text!r}; gamma already multiplies the "
+                "previous one."
+            )
         formulas.append(formula if factors or formula.parsed.has_intercept else None)
     return formulas
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,43 +13,16 @@ from scipy.special import expit
 from twophase._inputs.columns import as_groups, has_column
 from twophase._inputs.rows import Rows
 from twophase._inputs.terms import Covariates
-from twophase._support.messages import check_alpha, check_choice
+from twophase._support.messages import check_choice
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents
 from twophase.models.base import Bootstrap
+from twophase.models.glm.family import GLMFamily
+from twophase.models.glm.prediction import Prediction
 from twophase.models.marginalized.formulas import DEPENDENCE, dependence_names
 from twophase.models.marginalized.solution import MarginalizedSolution
 from twophase.models.marginalized.visits import splits_by_subject, subject_functions
 from twophase.models.results import NotValidError, Results
-
-
-@dataclass(frozen=True)
-class MarginalPrediction:
-    """Marginal probabilities, held as log odds and their standard errors."""
-
-    linpred: pd.Series
-    se_linpred: pd.Series
-
-    @property
-    def predicted_mean(self) -> pd.Series:
-        """The probabilities."""
-        return expit(self.linpred)
-
-    @property
-    def se_mean(self) -> pd.Series:
-        """Their standard errors, by the delta method."""
-        return self.se_linpred * expit(self.linpred) * expit(-self.linpred)
-
-    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return intervals that are symmetric in the log odds."""
-        margin = stats.norm.isf(check_alpha(alpha) / 2) * self.se_linpred
-        return expit(pd.DataFrame({0: self.linpred - margin, 1: self.linpred + margin}))
-
-    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return the columns ``mean``, ``mean_se``, ``mean_ci_lower`` and ``mean_ci_upper``."""
-        limits = self.conf_int(alpha)
-        columns = {"mean": self.predicted_mean, "mean_se": self.se_mean}
-        return pd.DataFrame(columns | {"mean_ci_lower": limits[0], "mean_ci_upper": limits[1]})
 
 
 class MarginalizedTransitionResults(Results):
@@ -89,23 +62,16 @@ class MarginalizedTransitionResults(Results):
         eta = super().predict(exog)
         return expit(eta) if which == "mean" else eta
 
-    def get_prediction(self, exog: Any = None) -> MarginalPrediction:
-        """Return marginal probabilities with their intervals; see its ``summary_frame()``."""
-        if exog is None:
-            covariates = Covariates(self.model.exog, self.model.offset)
-            spread = self.model.sample.like_data
-        else:
-            profiles = self.profiles(exog)
-            covariates = profiles.covariates
-
-            def spread(values: np.ndarray) -> pd.Series:
-                return pd.Series(profiles.spread(values), profiles.frame.index)
-
-        x, beta = covariates.exog, slice(self._effect_count())
-        variance = np.einsum("ij,ij->i", x @ self.covariance[beta, beta], x)
-        variance[x[:, self.withheld[beta]].any(axis=1)] = np.nan
-        errors = np.sqrt(np.maximum(variance, 0))
-        return MarginalPrediction(spread(self.linear_predictor(covariates)), spread(errors))
+    def get_prediction(self, exog: Any = None, which: str = "mean") -> Prediction:
+        """Return ``predict(exog, which)`` with intervals; see its ``summary_frame()``."""
+        check_choice("which", which, ("mean", "linear"))
+        eta = self.predict(exog, "linear")
+        x = self.model.exog if exog is None else self.profiles(exog).covariates.exog
+        beta, errors = slice(self._effect_count()), np.full(len(eta), np.nan)
+        variance = np.maximum(np.einsum("ij,ij->i", x @ self.covariance[beta, beta], x), 0)
+        errors[eta.notna()] = np.where(x[:, self.withheld[beta]].any(axis=1), np.nan, variance**0.5)
+        kind = GLMFamily.read("binomial") if which == "mean" else None
+        return Prediction(eta.index, eta.to_numpy(), errors, kind)
 
     def simulate(self, *, rng: Seed = None) -> pd.Series:
         """Draw responses for the fitted rows at the estimates; see the model's ``simulate``."""

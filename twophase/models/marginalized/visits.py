@@ -96,17 +96,12 @@ class VisitOrder(Stored):
 
 
 def _as_visit_times(visit: pd.Series) -> Floats:
-    dtype = visit.dtype
-    if (
-        isinstance(dtype, pd.CategoricalDtype)
-        and dtype.ordered
-        and dtype.categories.dtype.kind not in "iuf"
-    ):
-        return visit.cat.codes.to_numpy(np.float64)
     try:
         times = as_numbers(visit)
-    except ValueError as error:
-        raise ValueError(f"{error} Visits are numbers, or an ordered Categorical.") from error
+    except (TypeError, ValueError) as error:
+        if isinstance(visit.dtype, pd.CategoricalDtype) and visit.dtype.ordered:
+            return visit.cat.codes.to_numpy(np.float64)
+        raise type(error)(f"{error} Visits are numbers, or an ordered Categorical.") from error
     refuse_rows(np.isinf(times), visit, "is infinite")
     return merge_rounding(times - times.min())
 
