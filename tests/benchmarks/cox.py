@@ -67,7 +67,8 @@ def case_cohort(estimator, method):
     script = f"""
         run <- function() {{
           sample <- cohort[cohort$event == 1 | cohort$subcohort == 1, ]
-          sqrt(diag(cch({FORMULA}, sample, ~subcohort, ~id, cohort.size = nrow(cohort), method = "{method}")$var))
+          fit <- cch({FORMULA}, sample, ~subcohort, ~id, cohort.size = nrow(cohort), method = "{method}")
+          sqrt(diag(fit$var))
         }}
         answer(bse = unname(run()), time = best_time(run))"""
     r = run_r(["survival"], script, cohort=cohort)

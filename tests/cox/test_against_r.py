@@ -1,6 +1,7 @@
 """CoxPH beside R's coxph, cch and svycoxph; reference.R made the frozen values."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,7 @@ def split_rows(data, cuts):
             time=np.minimum(data["time"], high),
             event=data["event"] * (data["time"] <= high),
         )
-        for number, (low, high) in enumerate(zip(edges, edges[1:], strict=False))
+        for number, (low, high) in enumerate(pairwise(edges))
     ]
     return pd.concat(pieces).query("entry < time")
 

@@ -11,6 +11,7 @@ from twophase._numerics.arrays import Floats, Ints, group_sums
 
 # Subtracting running sums costs as many digits as the sums span; past this span it is avoided.
 _SAFE_SPAN = 1e7
+_ROWS_PER_SLOT = 12  # with more, adding up each slot first beats a running sum over the rows
 
 
 class Intervals:
@@ -35,21 +36,33 @@ class Intervals:
         """For each slot, sum the values of the rows that cover it."""
         if exact:
             return self._exact_totals(values)
+        if self._suffix_ends is not None:
+            return np.add.accumulate(values[..., ::-1], -1).take(self._suffix_ends, -1)
         changes = self._by_last(values)
         if self.subtracts:
             changes -= self._by_first(values)
-        return np.cumsum(changes[..., :0:-1], axis=-1)[..., ::-1]
+        return np.add.accumulate(changes[..., :0:-1], -1)[..., ::-1]
 
     def integrals(self, values: Floats, *, exact: bool = False) -> Floats:
         """For each row, sum the values of the slots that it covers."""
         if exact:
             return self._exact_integrals(values)
         running = np.zeros((*values.shape[:-1], self.count + 1))
-        np.cumsum(values, axis=-1, out=running[..., 1:])
+        np.add.accumulate(values, -1, out=running[..., 1:])
         sums = running.take(self.last, axis=-1)
         if self.subtracts:
             sums -= running.take(self.first, axis=-1)
         return sums
+
+    @cached_property
+    def _suffix_ends(self) -> Ints | None:
+        """Where each slot is covered by the last few rows and slots are many, how many less one."""
+        last = self.last
+        if self.subtracts or not 0 < len(last) < _ROWS_PER_SLOT * self.count:
+            return None
+        if last[-1] < self.count or (last[1:] < last[:-1]).any():
+            return None
+        return len(last) - 1 - np.add.accumulate(np.bincount(last)[:-1])
 
     @cached_property
     def _by_last(self) -> _SlotSums:

@@ -15,11 +15,12 @@ from functools import cached_property
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.newton import solve_information
 from twophase._numerics.risk_sets import RiskSets
 
-_BLOCK_CELLS = 2**16  # a block of covariates that stays in the processor's cache
+_BLOCK_CELLS = 2**15
+_FEW = 12
 _LARGEST_ETA = 250.0
 _SMALLEST_TOTAL = 1e-140
 
@@ -51,21 +52,37 @@ class PartialLikelihood:
         self.event_weights = ordinary if event_weights is None else event_weights
         self.own_weights = ordinary if own_weights is None else own_weights
         self.extra_weights = None if own_weights is None else own_weights - ordinary
-        self.event_x = x.take(events, axis=1)
+        weights = np.zeros(len(risk_weights))
+        weights[events] = self.event_weights
+        self.event_total = x @ weights
+        self.event_offset = 0.0 if offset is None else offset @ weights
+        self.total_weight = self.event_weights.sum()
         # An event of weight zero, as in a bootstrap replicate, is not one of the tied events.
-        self.present = (self.event_weights > 0).astype(np.float64)
-        self.tied = np.maximum(risk_sets.spread(risk_sets.sum_events(self.present)), 1)
+        self.absent = (self.event_weights == 0).nonzero()[0]
         self.mean_weights = self.event_weights
         self.fractions = None
         if risk_sets.has_ties:
-            slot_weights = risk_sets.spread(risk_sets.sum_events(self.event_weights))
-            self.mean_weights = self.present * slot_weights / self.tied
-        if risk_sets.has_ties and efron:
-            before = np.cumsum(self.present) - self.present
-            ranks = before - risk_sets.spread(before[risk_sets.tie_starts])
-            self.fractions = self.present * ranks / self.tied
+            ties = risk_sets.ties
+            present = (self.event_weights[ties.events] > 0).astype(np.float64)
+            self.shares = present / np.maximum(ties.totals(present), 1)
+            self.mean_weights = self.event_weights.copy()
+            self.mean_weights[ties.events] = self.shares * ties.totals(
+                self.event_weights[ties.events]
+            )
+            if efron:
+                before = present.cumsum() - present
+                self.fractions = self.shares * (before - before[ties.starts].repeat(ties.sizes))
+
+    def tie_means(self, per_event: Floats) -> Floats:
+        """Return a copy in which tied events share the mean of their values."""
+        means = per_event.copy()
+        if self.risk_sets.has_ties:
+            ties = self.risk_sets.ties
+            means[..., ties.events] = ties.totals(per_event[..., ties.events] * self.shares)
+        return means
 
     def __call__(self, beta: Floats) -> PartialLikelihoodAt:
+        """Evaluate the likelihood."""
         return PartialLikelihoodAt(self, beta)
 
 
@@ -74,7 +91,8 @@ class PartialLikelihoodAt:
 
     def __init__(self, likelihood: PartialLikelihood, beta: Floats) -> None:
         self.likelihood = likelihood
-        self.sets = sets = likelihood.risk_sets
+        self.sets = likelihood.risk_sets
+        self.intervals = self.sets.event_intervals
         eta = beta @ likelihood.x
         if likelihood.offset is not None:
             eta += likelihood.offset
@@ -83,87 +101,87 @@ class PartialLikelihoodAt:
         highest = eta.max()
         self.shift = max((highest + eta.min()) / 2, highest - _LARGEST_ETA)
         eta -= self.shift
-        event_term = likelihood.event_weights @ eta[sets.events]
         self.relative_risk = np.exp(eta, out=eta)
-        self.event_risk = self.relative_risk[sets.events]
-        self.weighted_risk = self.relative_risk * likelihood.risk_weights
-        at_risk = sets.intervals.totals(self.weighted_risk)
-        self.exact = sets.intervals.needs_exact(at_risk)
+        weighted = self.relative_risk * likelihood.risk_weights
+        totals = self.intervals.totals(weighted)
+        self.exact = self.intervals.needs_exact(totals)
         if self.exact:
-            at_risk = sets.intervals.totals(self.weighted_risk, exact=True)
-        self.totals = self._per_event(at_risk, self.event_risk)
-        self.totals[likelihood.present == 0] = 1.0
-        self.jumps = likelihood.mean_weights / self.totals
-        self.value = float(event_term - likelihood.mean_weights @ np.log(self.totals))
-        if not self.totals.min() > _SMALLEST_TOTAL:
-            self.value = -np.inf
+            totals = self.intervals.totals(weighted, exact=True)
+        self._correct_for_ties(totals, None)
+        totals[likelihood.absent] = 1.0
+        self.totals = totals
+        self.jumps = likelihood.mean_weights / totals
+        if totals.min() > _SMALLEST_TOTAL:
+            events = beta @ likelihood.event_total + likelihood.event_offset
+            events -= self.shift * likelihood.total_weight
+            self.value = float(events - likelihood.mean_weights @ np.log(totals))
+            self.means = self._means(weighted)
+            self.score = likelihood.event_total - self.means @ likelihood.mean_weights
+        else:
+            self.value, self.score = -np.inf, np.full(len(beta), np.nan)
+            self.means = np.full((len(beta), len(totals)), np.nan)
 
-    def _per_event(self, slot_totals: Floats, event_values: Floats) -> Floats:
-        """Turn sums over each slot's risk set into each event's, with the corrections for ties."""
+    def _correct_for_ties(self, sums: Floats, x: Floats | None) -> None:
+        """Turn sums of exp(eta), or x exp(eta), over the rows at risk into each event's own."""
         likelihood, sets = self.likelihood, self.sets
-        if likelihood.extra_weights is not None:
-            slot_totals = slot_totals + sets.sum_events(likelihood.extra_weights * event_values)
-        totals = sets.spread(slot_totals)
-        if likelihood.fractions is None:
-            return totals
-        tied_totals = sets.sum_events(likelihood.own_weights * event_values)
-        return totals - likelihood.fractions * sets.spread(tied_totals)
 
-    def _tie_discount(self, per_event: Floats) -> Floats | float:
-        """Return the part of a slot's sum that Efron's method spares each of its own events."""
-        fractions = self.likelihood.fractions
-        if fractions is None:
-            return 0.0
-        return self.sets.spread(self.sets.sum_events(per_event * fractions))
+        def terms(rows: Ints, weights: Floats) -> Floats:
+            risks = self.relative_risk[rows] * weights
+            return risks if x is None else x.take(rows, -1) * risks
+
+        if likelihood.extra_weights is not None:
+            sums += sets.spread(sets.sum_events(terms(sets.events, likelihood.extra_weights)))
+        if likelihood.fractions is not None:
+            ties = sets.ties
+            tied = ties.totals(terms(ties.rows, likelihood.own_weights[ties.events]))
+            sums[..., ties.events] -= likelihood.fractions * tied
+
+    def _means(self, weighted: Floats) -> Floats:
+        """Return the mean of the covariates in each event's risk set: p-by-D."""
+        x = self.likelihood.x
+        means = np.empty((len(x), len(self.totals)))
+        for block in _blocks(*x.shape):
+            sums = self.intervals.totals(x[block] * weighted, exact=self.exact)
+            self._correct_for_ties(sums, x[block])
+            np.divide(sums, self.totals, out=means[block])
+        return means
 
     def integrate(self, per_event: Floats) -> Floats:
         """Sum a value per event over each row's follow-up, with Efron's share of its own slot."""
-        sums = self.sets.intervals.integrals(self.sets.sum_events(per_event), exact=self.exact)
+        sums = self.intervals.integrals(per_event, exact=self.exact)
         if self.likelihood.fractions is not None:
-            sums[..., self.sets.events] -= self._tie_discount(per_event)
+            sums[..., self.sets.ties.rows] -= self._tie_discount(per_event)
         return sums
+
+    def _tie_discount(self, per_event: Floats) -> Floats:
+        """Return the part of a slot's sum that Efron's method spares each of its tied events."""
+        ties = self.sets.ties
+        return ties.totals(per_event.take(ties.events, -1) * self.likelihood.fractions)
 
     def exposure(self, jumps: Floats) -> Floats:
         """Return each row's weighted expected number of events, given a hazard jump per event."""
-        exposure = self.weighted_risk * self.integrate(jumps)
-        extra = self.likelihood.extra_weights
-        if extra is not None:
-            own = self.sets.spread(self.sets.sum_events(jumps)) - self._tie_discount(jumps)
-            exposure[self.sets.events] += extra * self.event_risk * own
+        likelihood, sets = self.likelihood, self.sets
+        exposure = self.integrate(jumps)
+        exposure *= likelihood.risk_weights
+        if likelihood.extra_weights is not None:
+            own = sets.spread(sets.sum_events(jumps))
+            if likelihood.fractions is not None:
+                own[sets.ties.events] -= self._tie_discount(jumps)
+            exposure[sets.events] += likelihood.extra_weights * own
+        exposure *= self.relative_risk
         return exposure
-
-    @cached_property
-    def means(self) -> Floats:
-        """The mean of the covariates in each event's risk set: p-by-D."""
-        x = self.likelihood.x
-        step = max(1, _BLOCK_CELLS // x.shape[1])
-        sums = np.empty((len(x), len(self.sets.slots)))
-        for start in range(0, len(x), step):
-            block = x[start : start + step] * self.weighted_risk
-            sums[start : start + step] = self.sets.intervals.totals(block, exact=self.exact)
-        return self._per_event(sums, self.likelihood.event_x * self.event_risk) / self.totals
-
-    @cached_property
-    def score(self) -> Floats:
-        """The gradient."""
-        likelihood = self.likelihood
-        return likelihood.event_x @ likelihood.event_weights - self.means @ likelihood.mean_weights
 
     @cached_property
     def information(self) -> Floats:
         """Minus the Hessian."""
-        return self.weighted_information(1.0)
+        return self._information(self.jumps, self.likelihood.mean_weights)
 
     def weighted_information(self, emphasis: Floats | float) -> Floats:
         """Return the information with each event's term multiplied by its ``emphasis``."""
-        x = self.likelihood.x
-        exposure = self.exposure(self.jumps * emphasis)
-        information = -(self.means * (self.likelihood.mean_weights * emphasis)) @ self.means.T
-        step = max(1024, _BLOCK_CELLS // max(len(x), 1))
-        for start in range(0, x.shape[1], step):
-            block = x[:, start : start + step]
-            information += (block * exposure[start : start + step]) @ block.T
-        return information
+        return self._information(self.jumps * emphasis, self.likelihood.mean_weights * emphasis)
+
+    def _information(self, jumps: Floats, weights: Floats) -> Floats:
+        return _gram(self.likelihood.x, self.exposure(jumps)) - _gram(self.means, weights)
 
     def step(self) -> Floats:
         """Return Newton's step."""
@@ -171,28 +189,46 @@ class PartialLikelihoodAt:
 
     def schoenfeld(self) -> Floats:
         """Return each event's covariates less their mean in its risk set: p-by-D."""
-        present = self.likelihood.present
-        means = self.sets.spread(self.sets.sum_events(self.means * present)) / self.likelihood.tied
-        return self.likelihood.event_x - means
+        residuals = self.likelihood.tie_means(self.means)
+        for block in _blocks(*residuals.shape):
+            own = self.likelihood.x[block].take(self.sets.events, -1)
+            np.subtract(own, residuals[block], out=residuals[block])
+        return residuals
 
-    def score_parts(self, emphasis: Floats | float = 1.0) -> tuple[Floats, Floats]:
+    def score_parts(self, emphasis: Floats | None = None) -> tuple[Floats, Floats]:
         """Return the score's derivatives in the event weights (p-by-D) and risk weights (p-by-n)."""
         x = self.likelihood.x
-        jumps = self.jumps * emphasis
+        jumps = self.jumps if emphasis is None else self.jumps * emphasis
         hazard = self.integrate(jumps)
-        at_risk = self.integrate(self.means * jumps)
-        for own, covariate in zip(at_risk, x, strict=True):
-            own -= covariate * hazard
-            own *= self.relative_risk
-        return self.schoenfeld() * emphasis, at_risk
+        at_risk = np.empty_like(x)
+        for block in _blocks(*x.shape):
+            sums = self.integrate(self.means[block] * jumps)
+            sums -= x[block] * hazard
+            np.multiply(sums, self.relative_risk, out=at_risk[block])
+        return self.schoenfeld() if emphasis is None else self.schoenfeld() * emphasis, at_risk
 
     def hazard_parts(self, covered: Floats) -> tuple[Floats, Floats]:
         """Return the same derivatives, at fixed coefficients, of m sums of hazard jumps.
 
         ``covered`` is m-by-D, and is 1 where the event's slot is in the sum.
         """
-        present = self.likelihood.present
-        own = self.sets.spread(self.sets.sum_events(present / self.totals)) / self.likelihood.tied
         at_risk = self.integrate(covered * (self.jumps / self.totals))
         at_risk *= -self.relative_risk
-        return covered * own, at_risk
+        return covered * self.likelihood.tie_means(1 / self.totals), at_risk
+
+
+def _blocks(count: int, length: int, fewest: int = 1) -> list[slice]:
+    """Split ``count`` vectors of some length into blocks that stay in the processor's cache."""
+    step = max(fewest, _BLOCK_CELLS // max(length, 1))
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _gram(x: Floats, weights: Floats) -> Floats:
+    """Return x diag(weights) x'."""
+    total = np.zeros((len(x), len(x)))
+    for block in _blocks(x.shape[1], len(x), fewest=1024):
+        own = x[:, block]
+        scaled = own * weights[block]
+        # A matrix product spends longer packing a few long rows than multiplying them.
+        total += np.vecdot(own[:, None], scaled) if len(x) <= _FEW else scaled @ own.T
+    return total

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -28,6 +29,26 @@ class Slots:
         stride = len(distinct) + 1
         wanted = strata * stride + np.searchsorted(distinct, times, side="right")
         return np.searchsorted(self.strata * stride + ranks, wanted)
+
+
+@dataclass(frozen=True)
+class Ties:
+    """Tied events: their numbers among the events, their rows, and each group's start and size."""
+
+    events: Ints
+    rows: Ints
+    starts: Ints
+    sizes: Ints
+
+    def totals(self, values: Floats) -> Floats:
+        """Give each tied event (on the last axis) the sum of its group's values."""
+        return np.add.reduceat(values, self.starts, -1).repeat(self.sizes, -1)
+
+
+def _run_starts(values: Ints) -> Ints:
+    opens = np.ones(len(values), dtype=bool)
+    np.not_equal(values[1:], values[:-1], out=opens[1:])
+    return opens.nonzero()[0]
 
 
 @dataclass(frozen=True)
@@ -67,13 +88,13 @@ class RiskSets:
         opens_run[1:] = exit[1:] != exit[:-1]
         if strata is not None:
             opens_run[1:] |= strata[1:] != strata[:-1]
-        runs = np.cumsum(opens_run) - 1
-        events = np.flatnonzero(event[order])
+        runs = opens_run.cumsum()
+        events = event[order].nonzero()[0]
         has_event = np.zeros(runs[-1] + 1, dtype=bool)
         has_event[runs[events]] = True
-        last = np.cumsum(has_event)[runs]
+        last = has_event.cumsum()[runs]
         event_slots = last[events] - 1
-        tie_starts = np.flatnonzero(np.diff(event_slots, prepend=-1))
+        tie_starts = _run_starts(event_slots)
         leaders = events[tie_starts]
         slots = Slots(exit[leaders], np.zeros_like(leaders) if strata is None else strata[leaders])
         if entry is not None:
@@ -90,6 +111,22 @@ class RiskSets:
     def has_ties(self) -> bool:
         """Whether any slot has several events."""
         return len(self.events) > len(self.slots)
+
+    @cached_property
+    def event_intervals(self) -> Intervals:
+        """The events, rather than the slots, for which each row is at risk."""
+        if not self.has_ties:
+            return self.intervals
+        bounds = np.append(self.tie_starts, len(self.events))
+        first = bounds[self.intervals.first] if self.intervals.subtracts else self.intervals.first
+        return Intervals(first, bounds[self.intervals.last], len(self.events))
+
+    @cached_property
+    def ties(self) -> Ties:
+        """The events that share their slot."""
+        events = np.flatnonzero(np.bincount(self.event_slots)[self.event_slots] > 1)
+        starts = _run_starts(self.event_slots[events])
+        return Ties(events, self.events[events], starts, np.diff(starts, append=len(events)))
 
     def sum_events(self, values: Floats) -> Floats:
         """Add up a value per event (on the last axis) within each slot."""

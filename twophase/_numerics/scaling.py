@@ -9,6 +9,7 @@ from scipy.linalg import lapack
 
 from twophase._numerics.arrays import Floats, Ints
 
+_BLOCK_ROWS = 2048
 _CONSTANT = 1e-13  # spread, as a share of the size of the values
 _DEPENDENT = 1e-11  # what a column adds to the earlier ones, as a share of its sum of squares
 
@@ -25,7 +26,7 @@ def standardize(
     x: Floats, order: Ints | None = None, *, center: bool = True
 ) -> tuple[Floats, Scaling]:
     """Return a centred and scaled copy of p-by-n covariates, in ``order``; constants become 0."""
-    scaled = np.array(x, order="C") if order is None else x.take(order, axis=1)
+    scaled = np.array(x, order="C") if order is None else _reordered(x, order)
     size = scaled.shape[1]
     means = scaled.sum(axis=1) / size * center
     scaled -= means[:, None]
@@ -34,6 +35,17 @@ def standardize(
     spread[constant] = 1.0
     scaled *= (~constant / spread)[:, None]
     return scaled, Scaling(means, spread)
+
+
+def _reordered(x: Floats, order: Ints) -> Floats:
+    if x.flags.c_contiguous:
+        return x.take(order, axis=1)
+    # Stored subject by subject, so it is fetched that way, and transposed a block at a time.
+    by_row, result = np.ascontiguousarray(x.T), np.empty((len(x), len(order)))
+    for start in range(0, len(order), _BLOCK_ROWS):
+        block = slice(start, start + _BLOCK_ROWS)
+        result[:, block] = by_row.take(order[block], axis=0).T
+    return result
 
 
 def first_dependent(information: Floats, size: float) -> tuple[int, Ints] | None:

@@ -53,7 +53,7 @@ class ArrayInput:
         self.columns = (
             {role: column[kept] for role, column in columns.items()} if missing else columns
         )
-        self.exog = np.array(x[kept] if missing else x, order="F")
+        self.exog = x[kept] if missing else x  # not a copy, as in statsmodels
 
     def covariates(self) -> Covariates:
         """Return ``exog`` with the arguments ``offset`` and ``strata``."""

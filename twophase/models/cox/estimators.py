@@ -61,7 +61,8 @@ class Weighting:
 
     def influence(self, event_part: Floats, risk_part: Floats) -> Floats:
         """Return unweighted influence values by subject. This may overwrite ``risk_part``."""
-        risk_part[:, self.risk_sets.events] += event_part
+        for own, events in zip(risk_part, event_part, strict=True):
+            own[self.risk_sets.events] += events
         return self.sample.by_subject(risk_part.T, self.subjects)
 
     def units(self, event_part: Floats, risk_part: Floats, cov_type: str) -> Floats:

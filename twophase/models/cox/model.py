@@ -232,19 +232,18 @@ class CoxPH(Model):
 
     def _maximize(self, start: Floats | None, maxiter: int) -> CoxSolution:
         objective, zero = self._objective, np.zeros(len(self.param_names))
-        at_zero = objective(zero)
+        unused = [objective(zero)]  # handed over, so that its arrays are freed after the first step
+        null = self._null_information = unused[0].information
         within = "in the risk sets" if self.strata is None else "within strata"
-        self._refuse_collinear(
-            at_zero.information, objective.event_weights.sum(), f"constant {within}"
-        )
+        self._refuse_collinear(null, objective.total_weight, f"constant {within}")
         maximum = maximize(
-            lambda beta: objective(beta) if beta.any() else at_zero,
+            lambda beta: unused.pop() if unused and start is None else objective(beta),
             zero if start is None else start * self.scaling.spread,
             maxiter=maxiter,
             max_step=MAX_STEP,
         )
         solution = CoxSolution(self, maximum.params, maximum.at).found_by(maximum)
-        solution.diverging |= collapsed(maximum.at.information, at_zero.information)
+        solution.diverging |= collapsed(maximum.at.information, null)
         return solution
 
     def _solution_at(self, params: Floats) -> CoxSolution:
