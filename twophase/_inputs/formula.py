@@ -153,7 +153,7 @@ class Formula(Stored):
     @property
     def has_entry(self) -> bool:
         """Whether the response is ``Surv(entry, exit, event)``."""
-        return len(_surv_arguments(self.parsed.response) or ()) == 3
+        return len(surv_arguments(self.parsed.response) or ()) == 3
 
     def required(self, *, response: bool = True) -> list[str]:
         """Return the columns that may not be missing, with or without the response's."""
@@ -175,7 +175,7 @@ class Formula(Stored):
 
     def follow_up(self, rows: Rows) -> FollowUp:
         """Evaluate a response of the form ``Surv(time, event)`` or ``Surv(entry, exit, event)``."""
-        arguments = _surv_arguments(self.parsed.response)
+        arguments = surv_arguments(self.parsed.response)
         if arguments is None:
             raise ValueError(
                 f"The formula {self.text!r} must start with Surv(time, event) or "
@@ -212,7 +212,8 @@ class Formula(Stored):
             raise ValueError(f"Cannot evaluate {expression.text}: {error}") from error
 
 
-def _surv_arguments(response: Expression | None) -> list[Expression] | None:
+def surv_arguments(response: Expression | None) -> list[Expression] | None:
+    """Return the arguments of a ``Surv`` response as [entry,] time, event; else None."""
     if response is None or not response.is_call_of("Surv"):
         return None
     arguments = response.arguments()
