@@ -36,6 +36,7 @@ from twophase.evaluation.measures import (
 )
 from twophase.evaluation.results import Measure, Measures
 from twophase.evaluation.roc import ROCCurve, roc
+from twophase.models.cox.episodes import split_follow_up
 from twophase.models.cox.model import CoxPH
 from twophase.models.cox.results import CoxPHResults
 from twophase.models.glm.model import GLM
@@ -102,4 +103,5 @@ __all__ = [
     "restore",
     "roc",
     "simulate",
+    "split_follow_up",
 ]

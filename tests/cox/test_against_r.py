@@ -1,7 +1,6 @@
 """CoxPH beside R's coxph, cch and svycoxph; reference.R made the frozen values."""
 
 import json
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -51,17 +50,7 @@ def test_ties_entry_strata_offsets_and_weights(r):
 
 
 def split_rows(data, cuts):
-    edges = [0, *cuts, np.inf]
-    pieces = [
-        data.assign(
-            period=number + 1,
-            entry=np.maximum(data["entry"], low),
-            time=np.minimum(data["time"], high),
-            event=data["event"] * (data["time"] <= high),
-        )
-        for number, (low, high) in enumerate(pairwise(edges))
-    ]
-    return pd.concat(pieces).query("entry < time")
+    return tp.split_follow_up(data, "time", "event", cuts, entry="entry")
 
 
 @pytest.mark.parametrize("declared_on", ["subjects", "rows"])

@@ -208,3 +208,16 @@ def test_a_case_after_the_subcohort_has_left(wilms):
         subset=wilms["time"] < 7000,
     )
     assert_allclose([late.params, late.bse], [rest.params, rest.bse])
+
+
+def test_split_follow_up():
+    rows = tp.split_follow_up(TINY.rename_axis("id"), "time", "event", at=[1 + 1e-12, 2.5])
+    assert rows[["id", "entry", "time", "event", "period"]].to_numpy().tolist() == [
+        [0, 0, 1, 0, 1],
+        [0, 1, 2, 1, 2],
+        [1, 0, 1, 1, 1],
+        [2, 0, 1, 0, 1],
+        [2, 1, 2.5, 0, 2],
+        [2, 2.5, 3, 0, 3],
+        [3, 0, 1, 1, 1],
+    ]

@@ -181,8 +181,21 @@ class Formula(Stored):
                 f"The formula {self.text!r} must start with Surv(time, event) or "
                 "Surv(entry, exit, event)."
             )
+        self._refuse_outcome_as_covariate(arguments[-2:])
         *entry, stop, event = (self.series(argument, rows) for argument in arguments)
         return FollowUp.read(entry[0] if entry else None, stop, event)
+
+    def _refuse_outcome_as_covariate(self, outcome: list[Expression]) -> None:
+        """Refuse ``x:log(time)``, which looks like a time-varying effect and leaks the outcome."""
+        entry = (_surv_arguments(self.parsed.response) or [])[:-2]
+        covariates = {*self.columns_of(_expressions(self.parsed, response=False))}
+        leaked = covariates.intersection(e.text for e in outcome if e.is_name)
+        if leaked - {*self.columns_of(entry)}:
+            raise ValueError(
+                f"{min(leaked)!r} is on both sides of the formula, so a covariate would reveal the "
+                "outcome. For an effect that changes with time, cut the rows with split_follow_up "
+                "and use its period. If rows end at every event time, use a copy of the column."
+            )
 
     def series(self, expression: Expression, rows: Rows) -> pd.Series:
         """Evaluate an expression that gives one column."""

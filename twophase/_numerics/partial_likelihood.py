@@ -155,8 +155,9 @@ class PartialLikelihoodAt:
 
     def _tie_discount(self, per_event: Floats) -> Floats:
         """Return the part of a slot's sum that Efron's method spares each of its tied events."""
-        ties = self.sets.ties
-        return ties.totals(per_event.take(ties.events, -1) * self.likelihood.fractions)
+        ties, fractions = self.sets.ties, self.likelihood.fractions
+        assert fractions is not None
+        return ties.totals(per_event.take(ties.events, -1) * fractions)
 
     def exposure(self, jumps: Floats) -> Floats:
         """Return each row's weighted expected number of events, given a hazard jump per event."""

@@ -44,6 +44,10 @@ def format_pvalue(value: float) -> str:
     return "-" if np.isnan(value) else "<0.001" if value < 0.001 else f"{value:.3f}"
 
 
+def _format_statistic(value: float) -> str:
+    return "-" if np.isnan(value) else f"{value:.2f}"
+
+
 def spreadsheet_text(value: Any) -> Any:
     """Keep a spreadsheet from running a label as a formula."""
     runs = isinstance(value, str) and value.lstrip()[:1] in tuple("=+-@") and value != "-"
@@ -76,6 +80,7 @@ def _grid(frame: pd.DataFrame) -> list[list[str]]:
     columns = [[corner, *stubs]]
     for name, values in frame.items():
         write = format_pvalue if str(name).startswith("P>") else format_number
+        write = _format_statistic if name in ("z", "t") else write
         columns.append([str(name), *map(write, values)])
     return [list(row) for row in zip(*columns, strict=True)]
 
