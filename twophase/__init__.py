@@ -46,6 +46,8 @@ from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.results import Results, load_results
 from twophase.models.sieve.cox import SieveCoxPH, SieveCoxPHResults
 from twophase.models.sieve.glm import SieveGLM, SieveGLMResults
+from twophase.planning.allocation import optimal_allocation
+from twophase.planning.pull_list import PullList, load_pull_list, pull_list
 from twophase.planning.simulate import simulate
 from twophase.planning.simulation import Simulation
 
@@ -76,6 +78,7 @@ __all__ = [
     "NestedCaseControl",
     "NonresponseAdjusted",
     "PublishedModel",
+    "PullList",
     "ROCCurve",
     "ResidualExtremes",
     "ResponsePattern",
@@ -99,7 +102,10 @@ __all__ = [
     "decision_curve",
     "integrated_brier_score",
     "load_design",
+    "load_pull_list",
     "load_results",
+    "optimal_allocation",
+    "pull_list",
     "restore",
     "roc",
     "simulate",
