@@ -187,7 +187,7 @@ class Formula(Stored):
 
     def _refuse_outcome_as_covariate(self, outcome: list[Expression]) -> None:
         """Refuse ``x:log(time)``, which looks like a time-varying effect and leaks the outcome."""
-        entry = (_surv_arguments(self.parsed.response) or [])[:-2]
+        entry = (surv_arguments(self.parsed.response) or [])[:-2]
         covariates = {*self.columns_of(_expressions(self.parsed, response=False))}
         leaked = covariates.intersection(e.text for e in outcome if e.is_name)
         if leaked - {*self.columns_of(entry)}:
