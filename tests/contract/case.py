@@ -25,6 +25,7 @@ class Case:
     fit_options: dict = field(default_factory=dict)
     is_likelihood: bool = False
     works_in_mice: bool = False
+    llf_is_comparable: bool = True  # False where a likelihood-ratio test has to fit again
 
     def fit(self, terms, data=None, design=None):
         data = self.data() if data is None else data

@@ -180,10 +180,13 @@ def test_likelihood_statistics_are_valid_or_refused(case):
     large, small = case.fit("x + z + C(group)"), case.fit("x + z")
     if case.is_likelihood:
         statistic, pvalue, degrees = large.compare_lr_test(small)
-        assert_allclose(statistic, 2 * (large.llf - small.llf))
         assert_allclose(pvalue, stats.chi2.sf(statistic, 2))
         assert degrees == 2
-        assert_allclose(small.aic - large.aic, statistic - 4)
+        if case.llf_is_comparable:
+            assert_allclose(statistic, 2 * (large.llf - small.llf))
+            assert_allclose(small.aic - large.aic, statistic - 4)
+        else:
+            assert not hasattr(large, "aic")
         with pytest.raises(ValueError, match="nested"):
             small.compare_lr_test(large)
     else:
