@@ -36,6 +36,7 @@ from twophase.evaluation.measures import (
 )
 from twophase.evaluation.results import Measure, Measures
 from twophase.evaluation.roc import ROCCurve, roc
+from twophase.imputation.raking import rake
 from twophase.models.cox.episodes import split_follow_up
 from twophase.models.cox.model import CoxPH
 from twophase.models.cox.results import CoxPHResults
@@ -106,6 +107,7 @@ __all__ = [
     "load_results",
     "optimal_allocation",
     "pull_list",
+    "rake",
     "restore",
     "roc",
     "simulate",

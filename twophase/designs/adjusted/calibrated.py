@@ -57,6 +57,10 @@ class Calibrated(AdjustedDesign):
         What each sampled subject's weight was multiplied by.
     """
 
+    auxiliaries: Floats
+    names: list[str]
+    label: str
+
     def __init__(self, parent: Design, auxiliaries: Floats, names: list[str], label: str) -> None:
         """``auxiliaries`` is q-by-N. Calibrating again keeps the earlier totals as well."""
         parent.require_weights()

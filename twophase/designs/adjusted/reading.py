@@ -46,7 +46,7 @@ class SubjectReader:
         own = column.take(self.first)
         if len(own) == len(column):
             return own
-        kind, events = self.design.cohort.recorded.get(column_name(self.data, spec), (None, None))
+        kind, events = self.design.cohort.recorded.get(column_name(self.data, spec), ("", ()))
         if kind == "event":
             return pd.Series(events[self.members].astype(np.intp), own.index, name=own.name)
         codes = as_groups(column, allow_missing=True).codes

@@ -21,6 +21,7 @@ from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
+from twophase.models.glm.candidates import GLMCandidates
 from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.results import GLMResults
 from twophase.models.glm.solution import GLMSolution
@@ -308,6 +309,9 @@ class GLM(Model):
 
     def _default_cov_type(self) -> str:
         return "robust" if self.clustered and self.is_likelihood else super()._default_cov_type()
+
+    def _candidates(self, decoders: Any) -> GLMCandidates:
+        return GLMCandidates(self, decoders)
 
     def _facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"Family": self.kind.description}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from twophase._inputs.terms import Covariates
 from twophase._numerics.arrays import Floats
 from twophase._support.messages import check_choice
 from twophase._support.report import Contents
+from twophase.models.glm.margins import MarginalEffects, marginal_effects
 from twophase.models.glm.prediction import Prediction
 from twophase.models.results import Results
 
@@ -87,6 +89,33 @@ class GLMResults(Results):
         variance[x[:, self.withheld].any(axis=1)] = np.nan
         eta[rows], se[rows] = self.linear_predictor(covariates), np.sqrt(np.maximum(variance, 0))
         return Prediction(index, eta, se, self.model.kind if which == "mean" else None)
+
+    def get_margeff(
+        self,
+        at: str = "overall",
+        method: str = "dydx",
+        *,
+        dummy: bool = False,
+        variables: Sequence[str] | None = None,
+    ) -> MarginalEffects:
+        """Return each variable's effect on the mean outcome, averaged over the cohort.
+
+        Unlike statsmodels, this follows a variable through its interactions and transforms, and
+        compares a category's levels with its first. Under ``cov_type="nonrobust"`` the covariates
+        are taken as fixed; otherwise the variance also allows for averaging over a sample.
+
+        Parameters
+        ----------
+        at, method : str
+            Only ``"overall"`` and ``"dydx"``. For chosen covariates, use ``get_prediction``.
+        dummy : bool
+            For numbers that are all 0 or 1, give the change from 0 to 1 and not the derivative.
+        variables : list of str, optional
+            The columns whose effects are wanted. The default is all.
+        """
+        check_choice("at", at, ["overall"])
+        check_choice("method", method, ["dydx"])
+        return marginal_effects(self, variables, dummy)
 
     @property
     def _mean(self) -> Floats:

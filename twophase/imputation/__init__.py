@@ -1,0 +1,1 @@
+"""Using the whole cohort: multiple imputation, and raking on imputed influence."""

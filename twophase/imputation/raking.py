@@ -1,0 +1,159 @@
+"""Raking on the influence that each subject would have, with the expensive variables predicted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from twophase._inputs.formula import Formula
+from twophase._inputs.rows import Rows
+from twophase._numerics.arrays import Floats, Ints, group_sums
+from twophase._support.messages import some
+from twophase.designs.adjusted.calibrated import Calibrated, require_whole_cohort
+from twophase.imputation.predicted import CohortRows, expected_model, has_baseline, predict
+from twophase.models.base import Model
+from twophase.models.results import Results, ResultsWrapper
+
+
+def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrapper:
+    """Refit a weighted model with weights calibrated on what the whole cohort shows.
+
+    The expensive variables are predicted for everyone, the model is fitted to that cohort, and the
+    weights are raked to the totals of its influence values. A poor prediction gains less, and
+    biases nothing. The cheap covariates gain the most.
+
+    Parameters
+    ----------
+    fit : results
+        A weighted fit by ``from_formula``, on a frame that holds the whole cohort.
+    impute : str or list of str
+        For each expensive column, a formula that predicts it from variables known for everyone,
+        such as ``"marker ~ surrogate + age + event"``. The regression is linear for a number, which
+        may be transformed as in ``"np.log(marker) ~ ..."``, and logistic for a category.
+
+    Returns
+    -------
+    results
+        The same model under the calibrated design, which is its ``design`` attribute. A bootstrap
+        is not repeated: ask for one with ``raked.model.fit("bootstrap")``.
+
+    Examples
+    --------
+    >>> raked = tp.rake(fit, impute="unfavorable ~ local_unfavorable + age")  # doctest: +SKIP
+    """
+    model = _weighted_model(fit)
+    cohort = _cohort_rows(model)
+    texts = [impute] if isinstance(impute, str) else list(impute)
+    formulas = [Formula.read(text, model.frame) for text in texts]
+    _check_formulas(model, formulas)
+    categories = {
+        name
+        for term in model.terms.formula.parsed.terms
+        for factor in term
+        if factor.is_call_of("C")
+        for name in factor.values
+        if factor.arguments()[0].is_name
+    }
+    predictions = [predict(formula, cohort, categories) for formula in formulas]
+    filled = cohort.fill({own.name: own.values for own in predictions})
+    working = expected_model(_on_everyone(model, cohort, filled), cohort, predictions)
+    auxiliaries, names = _auxiliaries(working, cohort)
+    label = "influence" + "".join(f", given {formula.text}" for formula in formulas)
+    design = Calibrated(model.design, auxiliaries, names, label)
+    start = None if fit.withheld.any() else fit._results.params
+    return model.rebuild(design=design).fit(start_params=start)
+
+
+def _weighted_model(fit: Any) -> Any:
+    if not isinstance(getattr(fit, "_results", None), Results):
+        raise TypeError(f"rake takes the results of a twophase model; got {type(fit).__name__}.")
+    model = fit.model
+    if model.design is None:
+        raise ValueError("rake needs a fit with design=; a full cohort has nothing to gain.")
+    if getattr(model, "estimator", None) not in ("ipw", "wl"):
+        raise ValueError(
+            "rake needs a weighted fit: CoxPH or GLM with estimator='ipw', or "
+            "MarginalizedTransition with estimator='wl'."
+        )
+    if model.terms is None:
+        raise ValueError("rake needs a model that was made by from_formula.")
+    return model
+
+
+def _cohort_rows(model: Any) -> CohortRows:
+    design = model.design
+    require_whole_cohort(design, "Raking")
+    found, numbers = design.cohort.locate(model.frame, design.is_sampled)
+    if len(found) < design.cohort_size:
+        raise ValueError(
+            f"Raking needs the whole cohort, and the fit's data has {len(found):,} of its "
+            f"{design.cohort_size:,} subjects. Fit the model to a frame that has them all."
+        )
+    return CohortRows(design, Rows(model.frame, found.rows), numbers[found.codes])
+
+
+def _check_formulas(model: Any, formulas: list[Formula]) -> None:
+    """Refuse what would let a measurement, known only in the sample, into the auxiliaries."""
+    own = model.terms.formula
+    factors = [factor for term in own.parsed.terms for factor in term]
+    special = [f for f in factors if f.is_call_of("strata") or f.is_call_of("offset")]
+    covariates = set(own.columns_of(factors)) - set(own.columns_of(special))
+    expensive = [
+        name
+        for formula in formulas
+        if formula.parsed.response is not None
+        for name in formula.columns_of([formula.parsed.response])
+    ]
+    strangers = [name for name in expensive if name not in covariates or expensive.count(name) > 1]
+    if strangers:
+        raise ValueError(
+            f"impute must give one formula for each expensive covariate of the model, outside "
+            f"strata() and offset(); it has {some(strangers)}."
+        )
+    for formula in formulas:
+        used = set(formula.columns_of(f for term in formula.parsed.terms for f in term))
+        if used & set(expensive):
+            raise ValueError(
+                f"{formula.text!r} predicts from the expensive {some(used & set(expensive))}. Use "
+                "only variables that are known for the whole cohort."
+            )
+
+
+def _on_everyone(model: Any, cohort: CohortRows, filled: Any) -> Model:
+    """Return the model as if everyone had been measured."""
+    design, subjects = cohort.design, cohort.subjects
+    rows = Rows(filled, cohort.rows.positions)
+    for name, lacking in rows.missing(model.terms.formula.required()).items():
+        unknown = np.bincount(subjects, ~lacking) == 0
+        if unknown.any():
+            raise ValueError(
+                f"{name!r} is missing for {design.subjects.describe(unknown)}, and raking needs it "
+                f"for the whole cohort. Add a formula for it to impute=, such as '{name} ~ age'."
+            )
+    several = not design.subjects.one_row_each or not model.sample.one_row_each
+    own_id = model.options.get("id")
+    id = design.subjects.id_name if own_id is None and several else own_id
+    return model.rebuild(filled, design=None, id=id)
+
+
+def _auxiliaries(working: Any, cohort: CohortRows) -> tuple[Floats, list[str]]:
+    """Return the q-by-N influence values of the cohort's fit, and their names."""
+    design, sample = cohort.design, working.sample
+    solution = working._maximize(None, 100)
+    of_rows = cohort.subjects[np.searchsorted(cohort.rows.positions, sample.rows)]
+    numbers: Ints = np.empty(sample.count, dtype=np.intp)
+    numbers[sample.subjects] = of_rows
+    finite = ~solution.diverging
+    values = np.zeros((finite.sum(), design.cohort_size))
+    values[:, numbers] = solution.influence.T[finite]
+    names = [f"influence on {name}" for name in np.array(working.param_names)[finite]]
+    if has_baseline(working):  # the baseline, and so every risk, rests on the ratio of these two
+        at, size = solution.at, design.cohort_size
+        observed = np.bincount(of_rows[working.status], minlength=size)
+        expected = group_sums(
+            of_rows[at.sets.order], at.relative_risk * at.integrate(at.jumps), size
+        )
+        return np.vstack([values, observed, expected]), [*names, "events", "expected events"]
+    return values, names

@@ -1,0 +1,171 @@
+"""Average marginal effects: how the cohort's mean outcome changes with each variable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri
+
+from twophase._inputs.columns import as_groups
+from twophase._inputs.rows import Rows
+from twophase._inputs.terms import Covariates
+from twophase._numerics.arrays import Floats, group_representatives
+from twophase._support.messages import check_alpha, some
+from twophase._support.report import Contents, Report
+
+_STEP = 1e-4  # of a variable's spread, or of its value where that is smaller
+Scenario = tuple[Floats, Floats]  # the rows' means, and the p-by-n derivatives of those in params
+
+
+@dataclass(frozen=True)
+class MarginalEffects:
+    """Effects on the scale of the mean: risk differences, for a binomial model."""
+
+    names: list[str]
+    margeff: Floats
+    margeff_cov: Floats
+
+    @property
+    def margeff_se(self) -> Floats:
+        """The standard errors."""
+        return np.sqrt(self.margeff_cov.diagonal())
+
+    @property
+    def tvalues(self) -> Floats:
+        """The Wald statistics."""
+        return self.margeff / self.margeff_se
+
+    @property
+    def pvalues(self) -> Floats:
+        """The two-sided p-values."""
+        return 2 * ndtr(-np.abs(self.tvalues))
+
+    def conf_int(self, alpha: float = 0.05) -> Floats:
+        """Return the lower and upper limits of each effect."""
+        margin = ndtri(1 - check_alpha(alpha) / 2) * self.margeff_se
+        return np.column_stack([self.margeff - margin, self.margeff + margin])
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return a row for each variable, or for each of its levels after the first."""
+        columns = ["dy/dx", "std err", "z", "P>|z|", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+        table = [self.margeff, self.margeff_se, self.tvalues, self.pvalues, self.conf_int(alpha)]
+        return pd.DataFrame(np.column_stack(table), self.names, columns)
+
+    def summary(self, alpha: float = 0.05) -> Report:
+        """Return the same table as a report."""
+        facts = {"Averaged over": "the cohort", "Categories": "change from the first level"}
+        return Report(Contents("Marginal effects", facts, [self.summary_frame(alpha)]))
+
+
+def marginal_effects(results: Any, variables: Sequence[str] | None, dummy: bool) -> MarginalEffects:
+    """Average each row's effects, with a variance that also allows for the averaging."""
+    model, sample = results.model, results.model.sample
+    if results.withheld.any():
+        raise ValueError("Marginal effects need finite coefficients, and this fit has separation.")
+    changes = _Changes(results)
+    wanted = [variables] if isinstance(variables, str) else list(variables or changes.variables)
+    unknown = [name for name in wanted if name not in changes.variables]
+    if unknown or not wanted:
+        raise ValueError(f"The model's variables are [{some(changes.variables)}]; got {wanted}.")
+    shares = model.row_weights / model.row_weights.sum()
+    names, effects, slopes = [], [], []
+    for variable in wanted:
+        for name, (effect, slope) in changes.of(variable, dummy):
+            names.append(name)
+            effects.append(effect)
+            slopes.append(slope @ shares)
+    rows, gradient = np.array(effects).T, np.array(slopes).T
+    estimates = shares @ rows
+    covariance = gradient.T @ results.covariance @ gradient
+    if results.cov_type != "nonrobust":
+        spread = sample.sandwich if results.cov_type == "robust" else sample.both_phases
+        own = sample.by_subject((rows - estimates) / model.row_weights.sum())
+        through_params, applied = results.solution.influence @ gradient, spread(own)
+        cross = through_params.T @ applied
+        covariance += own.T @ applied + cross + cross.T
+    return MarginalEffects(names, estimates, covariance)
+
+
+class _Changes:
+    """Evaluates a fit's rows with one variable changed, through every term that uses it."""
+
+    def __init__(self, results: Any) -> None:
+        self.results, self.model = results, results.model
+        model, self.terms = self.model, self.model.terms
+        self.categories: set[str] = set()
+        if self.terms is None:
+            self.frame = pd.DataFrame(model.exog, columns=model.param_names)
+            constant = model.standardized.intercept
+            self.variables = [n for place, n in enumerate(model.param_names) if place != constant]
+            return
+        formula, rows = self.terms.formula, Rows(model.frame, model.sample.rows)
+        self.frame = pd.DataFrame({name: rows.cleaned(name).array for name in formula.columns})
+        factors = [f for term in formula.parsed.terms for f in term if not f.is_call_of("offset")]
+        self.variables = formula.columns_of(factors)
+        self.categories = set(formula.columns_of(f for f in factors if f.text in self.terms.levels))
+        self.categories |= {name for name in self.variables if rows.numbers(name) is None}
+        self.plain = {
+            name
+            for factor in factors
+            if factor.is_name or (factor.is_call_of("C") and factor.arguments()[0].is_name)
+            for name in formula.columns_of([factor])
+            if factor.text in self.terms.levels
+        }
+
+    def _at(self, name: str, values: Any) -> Scenario:
+        frame = self.frame.copy(deep=False)
+        frame[name] = values
+        if self.terms is None:
+            covariates = Covariates(frame.to_numpy(), self.model.offset)
+        else:
+            covariates = self.terms.covariates(Rows(frame))
+        eta, kind = self.results.linear_predictor(covariates), self.model.kind
+        return kind.mean(eta), covariates.exog.T * kind.slope(eta)
+
+    def of(self, name: str, dummy: bool) -> Iterator[tuple[str, Scenario]]:
+        """Yield each row's derivative, or its change from the first level to each of the others."""
+        column = self.frame[name]
+        is_number = column.dtype == np.float64
+        is_binary = is_number and column.isin([0, 1]).all()
+        if name not in self.categories and not (dummy and is_binary):
+            yield name, self._derivative(name, column.to_numpy())
+            return
+        if is_number and not is_binary and name not in self.plain:
+            raise _steps(name)
+        groups = as_groups(column)
+        scenarios = (
+            self._at(name, column.array.take(np.full(len(column), row)))
+            for row in group_representatives(groups.codes, len(groups))
+        )
+        mean, slope = next(scenarios)
+        for label, (own_mean, own_slope) in zip(groups.labels[1:], scenarios, strict=True):
+            text = f"{name}: {label} vs {groups.labels[0]}" if name in self.categories else name
+            yield text, (own_mean - mean, own_slope - slope)
+
+    def _derivative(self, name: str, values: Floats) -> Scenario:
+        size = np.where(values == 0, np.inf, np.abs(values))
+        step = _STEP * np.minimum(size, values.std())
+        # A spline is not defined beyond its range; elsewhere the difference can stay central.
+        has_range = self.terms is not None and any(self.terms.states.values())
+        low, high = (values.min(), values.max()) if has_range else (-np.inf, np.inf)
+
+        def difference(step: Floats) -> Scenario:
+            up, down = np.minimum(values + step, high), np.maximum(values - step, low)
+            above, below = self._at(name, up), self._at(name, down)
+            return (above[0] - below[0]) / (up - down), (above[1] - below[1]) / (up - down)
+
+        fine, coarse = difference(step), difference(2 * step)[0]
+        if np.abs(fine[0] - coarse).sum() > 0.01 * np.abs(fine[0]).sum():
+            raise _steps(name)
+        return fine
+
+
+def _steps(name: str) -> ValueError:
+    return ValueError(
+        f"The model changes in steps with {name!r}, which therefore has no marginal effect. Make "
+        "its categories a column of the data, or leave it out of variables=."
+    )
