@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Column, Columns, Groups
-from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.eligibility import Eligibility
 from twophase._support.messages import check_count, counted
 from twophase._support.parallel import Seed
@@ -197,8 +197,7 @@ class NestedCaseControl(Design):
         self.outright = np.zeros(len(reader.subjects))
         self.outright[rules.is_case if random_cases else risk_sets.cases] = self.case_fraction
         if is_sampled is None:
-            is_sampled = np.zeros(len(reader.subjects), dtype=bool)
-            is_sampled[risk_sets.cases] = is_sampled[risk_sets.controls] = True
+            is_sampled = self.in_sets
         outcome_names = [reader.names["event"], reader.names["time"]]
         if also_sampled is not None:
             certain = reader.event(also_sampled, "also_sampled")
@@ -217,6 +216,13 @@ class NestedCaseControl(Design):
     def is_case(self) -> Bools:
         """Whether each subject has an event."""
         return self.risk_sets.rules.is_case
+
+    @property
+    def in_sets(self) -> Bools:
+        """Whether each subject is a member of a set, where the sets are known."""
+        flags = np.zeros(len(self.hazards), dtype=bool)
+        flags[self.risk_sets.cases] = flags[self.risk_sets.controls] = True
+        return flags
 
     @property
     def case_fraction(self) -> float:

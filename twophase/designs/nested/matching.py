@@ -152,7 +152,7 @@ class MatchingRules(Stored):
             for c in self.calipers
         ]
         ranges.append((self.event_times[cases], spells.entry, spells.exit))
-        conditions = [Condition.between(pool_cells, v, cells, *limits) for v, *limits in ranges]
+        conditions = [Condition.between(pool_cells, v, cells, low, high) for v, low, high in ranges]
         return Eligibility(conditions, owners, size, keep=among is not None)
 
 
@@ -163,7 +163,7 @@ def _read_calipers(reader: CohortReader, caliper: Mapping[str, float] | None) ->
         raise TypeError("caliper must map each column to a half-width, as in {'age': 2}.")
     if len(caliper) > MAX_CALIPERS:
         raise ValueError(f"There are {len(caliper)} calipers; the limit is {MAX_CALIPERS}.")
-    calipers = []
+    calipers: list[Caliper] = []
     for name, half_width in caliper.items():
         if not (isinstance(half_width, Real) and 0 <= float(half_width) < np.inf):
             raise ValueError(

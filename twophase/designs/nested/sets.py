@@ -97,7 +97,7 @@ def plan_sets(
     eligibility = rules.eligibility(cases)
     sets = np.arange(len(cases))
     available = _count_available(rules, eligibility, cases, sets)
-    short = (available < wanted).reshape(len(cases), -1).any(axis=1)
+    short = np.asarray((available < wanted).reshape(len(cases), -1).any(axis=1))
     drawn, labels = np.minimum(wanted, available), pd.RangeIndex(1, len(cases) + 1)
     return SampledRiskSets(rules, labels, cases, sets, available, drawn, short), eligibility
 

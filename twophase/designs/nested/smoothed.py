@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from scipy.special import expit
+from statsmodels.genmod.families import Binomial
 
 from twophase._inputs.columns import Groups, as_groups, holds_numbers
 from twophase._inputs.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._inputs.terms import Terms, check_cells
 from twophase._numerics.arrays import Bools, Floats, Ints
-from twophase._numerics.newton import Quadratic, maximize, solve_information
+from twophase._numerics.glm import QuasiLikelihood
+from twophase._numerics.newton import maximize, solve_information
 from twophase._numerics.scaling import standardize
 from twophase._support.messages import counted, some
 from twophase._support.warnings import WeightWarning, warn
@@ -76,17 +78,8 @@ class SmoothedNestedCaseControl(Design):
             self.notes.append(warn(WeightWarning, message))
 
     def _fit(self, counts: Floats) -> Floats:
-        basis, chosen = self.basis, self.source.is_sampled[self.modelled]
-
-        def likelihood(coefficients: Floats) -> Quadratic:
-            eta = coefficients @ basis
-            fitted = expit(eta)
-            return Quadratic(
-                float(counts @ (chosen * eta - np.logaddexp(0, eta))),
-                basis @ (counts * (chosen - fitted)),
-                (basis * (counts * fitted * (1 - fitted))) @ basis.T,
-            )
-
+        chosen = self.source.is_sampled[self.modelled].astype(np.float64)
+        likelihood = QuasiLikelihood(Binomial(), chosen, self.basis, counts)
         return maximize(likelihood, self.coefficients).params
 
     @property

@@ -1,0 +1,1 @@
+"""Conditional logistic regression, and the Langholz-Borgan baseline hazard."""

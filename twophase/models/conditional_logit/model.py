@@ -1,0 +1,327 @@
+"""Conditional logistic regression: its data, its likelihood and its fit."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from twophase._inputs.columns import (
+    Column,
+    Columns,
+    Groups,
+    as_groups,
+    as_indicator,
+    as_list,
+    cross,
+)
+from twophase._inputs.formula import Formula
+from twophase._inputs.rows import Rows
+from twophase._inputs.terms import Covariates, Terms
+from twophase._inputs.times import FollowUp
+from twophase._numerics.arrays import Bools, Floats, group_sums
+from twophase._numerics.conditional import ConditionalLikelihood, ConditionalLikelihoodAt
+from twophase._numerics.newton import Maximum, collapsed, maximize
+from twophase._numerics.scaling import Scaling, standardize
+from twophase.designs.base import Design, Replicate
+from twophase.designs.sample import Sample, check_design
+from twophase.models.arrays import ArrayInput
+from twophase.models.base import Model
+from twophase.models.conditional_logit.results import ConditionalLogitResults
+from twophase.models.conditional_logit.sets import WHO, DesignSets, LabelledSets, MatchedRows
+from twophase.models.conditional_logit.solution import ConditionalSolution
+from twophase.models.cox.solution import MAX_STEP
+
+
+class ConditionalLogit(Model):
+    """Conditional logistic regression of matched sets, exact for any number of cases in a set.
+
+    On the sets of a nested case-control study this is Cox's partial likelihood, and the
+    coefficients are log hazard ratios. Most users want ``from_formula``.
+
+    Parameters
+    ----------
+    endog : array_like
+        Whether the row is a case; with a design, whether the subject has an event.
+    exog : array_like or None
+        The covariates, with no constant.
+    groups, time, at_risk, counter_match, design
+        As in ``from_formula``, with a value for each row.
+    strata, offset : array_like, optional
+        Each row's baseline stratum and offset.
+    id : array_like, optional
+        With a design, each row's subject. The default is the index.
+    """
+
+    title = "Conditional logistic regression"
+    _results_class = ConditionalLogitResults
+    _data_names = ("offset", "matched", "follow_up")
+
+    def __init__(
+        self,
+        endog: ArrayLike,
+        exog: ArrayLike | None,
+        groups: ArrayLike | None = None,
+        *,
+        time: ArrayLike | None = None,
+        at_risk: ArrayLike | None = None,
+        counter_match: ArrayLike | None = None,
+        strata: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        design: Design | None = None,
+        id: ArrayLike | None = None,
+    ) -> None:
+        others = {"time": time, "at_risk": at_risk, "counter_match": counter_match}
+        _check_source(design, groups, others)
+        given = ArrayInput(
+            endog, exog, design, id, groups=groups, strata=strata, offset=offset, **others
+        )
+        columns = given.columns
+        self._set_up(
+            as_indicator(columns["endog"]),
+            None,
+            given.covariates(),
+            given.sample,
+            None if groups is None else as_groups(columns["groups"]),
+            columns,
+            subsetted=False,
+            outcome=str(columns["endog"].name),
+            names=given.names,
+            labelled=given.labelled,
+        )
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: str | Formula,
+        data: pd.DataFrame,
+        design: Design | None = None,
+        *,
+        groups: Columns | None = None,
+        time: Column | None = None,
+        at_risk: Column | None = None,
+        counter_match: Column | None = None,
+        subset: Column | None = None,
+    ) -> Self:
+        """Make the model from a formula and a frame.
+
+        Parameters
+        ----------
+        formula : str
+            With a design, ``"Surv(time, event) ~ ..."`` or ``"Surv(entry, exit, event) ~ ..."``;
+            a member's covariates are those of its row at the set's time. With ``groups``,
+            ``"case ~ ..."``, where ``strata(x)`` gives each matching stratum its own baseline.
+            Either may have ``offset(x)``.
+        data : DataFrame
+            With a design, the cohort or its sampled rows. With ``groups``, a row for each member
+            of each set.
+        design : NestedCaseControl, optional
+            It supplies the sets, the numbers at risk and any counter-matching weights.
+        groups : str, Series or list of them, optional
+            Each row's matched set, where there is no design.
+        time, at_risk : str or Series, optional
+            With ``groups``, for a baseline hazard: the case's time, and the number who were
+            eligible for the set, its case included.
+        counter_match : str or Series, optional
+            With ``groups``: each row's counter-matching level. ``at_risk`` is then of the row's
+            own level, and the offset log(at risk / sampled) is added.
+        subset : str or Series, optional
+            An indicator of the rows to analyse. The others are left out of every set.
+        """
+        others = {"time": time, "at_risk": at_risk, "counter_match": counter_match}
+        _check_source(design, groups, others)
+        formula = Formula.read(formula, data)
+        sample = Sample.select(data, design, subset=subset, several_rows=formula.has_entry)
+        sample, rows = _complete_members(sample, data, formula.required())
+        response = formula.parsed.response
+        follow_up = None
+        if design is not None and response is not None and response.is_call_of("Surv"):
+            follow_up = formula.follow_up(rows)
+        event = as_indicator(formula.response(rows)) if follow_up is None else follow_up.event
+        terms, covariates = Terms.learn(formula, rows, intercept=False)
+        labels = [as_groups(rows.column(column, "groups")) for column in as_list(groups)]
+        model = cls.__new__(cls)
+        model._set_up(
+            event,
+            follow_up,
+            covariates,
+            sample,
+            cross(labels, len(rows)) if labels else None,
+            {role: rows.column(spec, role) for role, spec in others.items() if spec is not None},
+            subsetted=subset is not None,
+            outcome=formula.outcome,
+            names=terms.names,
+            terms=terms,
+            frame=data,
+            options={"groups": groups, **others, "subset": subset},
+        )
+        return model
+
+    def _set_up(
+        self,
+        event: Bools,
+        follow_up: FollowUp | None,
+        covariates: Covariates,
+        sample: Sample,
+        groups: Groups | None,
+        columns: dict[str, pd.Series],
+        subsetted: bool,
+        **labels: Any,
+    ) -> None:
+        strata = covariates.strata
+        self.matched: MatchedRows
+        if groups is not None:
+            self.matched = LabelledSets.read(groups, event, columns, strata)
+        elif strata is not None:
+            raise ValueError(
+                "The design's sets and matching strata take the place of strata(). Remove it, or "
+                "use CoxPH."
+            )
+        else:
+            if not sample.one_row_each:
+                if follow_up is None:
+                    raise ValueError("Several rows a subject need Surv(entry, exit, event).")
+                follow_up.refuse_overlap(sample.subjects, sample.ids)
+            self.matched = matched = DesignSets.read(sample, event, follow_up, subsetted)
+            rules = matched.design.risk_sets.rules
+            strata = rules.strata if rules.strata.names and not rules.calipers else None
+        if self.matched.is_case.all():
+            raise ValueError(
+                f"No matched set has both a case and a control of {labels['outcome']}."
+            )
+        self.strata = strata and strata.take(sample.rows[:0])
+        self.follow_up, self.has_design = follow_up, groups is None
+        self.samples_risk_sets = self.matched.log_weights is not None
+        self.lost_rows = groups is not None and (subsetted or bool(sample.notes))
+        self.offset, self.has_offset = covariates.offset, covariates.offset is not None
+        self._attach(event.astype(np.float64), covariates.exog, sample, **labels)
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Whether the objective is a true likelihood, which a conditional one is."""
+        return True
+
+    @cached_property
+    def members(self) -> tuple[Floats, Scaling, Floats | None]:
+        """The members' standardized covariates, the scaling, and their offsets with the weights."""
+        self.sample  # noqa: B018 (refuses once the data is removed)
+        rows, offset = self.matched.rows, self.matched.log_weights
+        if self.offset is not None:
+            offset = self.offset[rows] + (0.0 if offset is None else offset)
+        return *standardize(self.exog.T, rows), offset
+
+    @property
+    def scaling(self) -> Scaling:
+        """How the covariates are standardized for the kernels."""
+        return self.members[1]
+
+    @cached_property
+    def likelihood(self) -> ConditionalLikelihood:
+        """The likelihood of the standardized coefficients."""
+        x, _, offset = self.members
+        return ConditionalLikelihood(x, self.matched.sizes, self.matched.is_case, offset)
+
+    @cached_property
+    def _at_zero(self) -> ConditionalLikelihoodAt:
+        return self.likelihood(np.zeros(len(self.param_names)))
+
+    def _at(self, params: ArrayLike) -> ConditionalLikelihoodAt:
+        return self.likelihood(np.asarray(params) * self.scaling.spread)
+
+    def loglike(self, params: ArrayLike) -> float:
+        """Return the conditional log-likelihood."""
+        return self._at(params).value
+
+    def score(self, params: ArrayLike) -> Floats:
+        """Return the gradient of ``loglike``."""
+        return self._at(params).score * self.scaling.spread
+
+    def hessian(self, params: ArrayLike) -> Floats:
+        """Return the Hessian of ``loglike``."""
+        return -self._at(params).information * np.outer(self.scaling.spread, self.scaling.spread)
+
+    def score_obs(self, params: ArrayLike) -> Floats:
+        """Return each analysed row's contribution to the score, over all the sets that it is in."""
+        moments, likelihood = self._at(params).moments, self.likelihood
+        centers = np.repeat(moments.means / likelihood.cases, self.matched.sizes, axis=1)
+        residuals = (likelihood.x - centers) * (likelihood.is_case - moments.fitted)
+        return group_sums(self.matched.rows, residuals.T, len(self.endog)) * self.scaling.spread
+
+    def _search(
+        self, start: Floats | None, maxiter: int, weights: Floats | None = None
+    ) -> tuple[Maximum[ConditionalLikelihoodAt], Bools]:
+        """Maximise, and flag the coefficients that are infinite."""
+        maximum = maximize(
+            lambda beta: (
+                self.likelihood(beta, weights) if start is not None or beta.any() else self._at_zero
+            ),
+            np.zeros(len(self.param_names)) if start is None else start * self.scaling.spread,
+            maxiter=maxiter,
+            max_step=MAX_STEP,
+        )
+        lost = collapsed(maximum.at.information, self._at_zero.information)
+        return maximum, maximum.diverging | lost
+
+    def _maximize(self, start: Floats | None, maxiter: int) -> ConditionalSolution:
+        self._refuse_collinear(
+            self._at_zero.information, self.likelihood.cases.sum(), "constant within matched sets"
+        )
+        maximum, infinite = self._search(start, maxiter)
+        solution = ConditionalSolution(self, maximum.params, maximum.at).found_by(maximum)
+        solution.diverging = infinite
+        return solution
+
+    def _solution_at(self, params: Floats) -> ConditionalSolution:
+        return ConditionalSolution(self, params * self.scaling.spread, self._at(params))
+
+    def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+        weights = self.matched.set_weights(self.sample, replicate)
+        maximum, infinite = self._search(start, 100, weights)
+        return maximum.params / self.scaling.spread, infinite | (not maximum.converged)
+
+    def _facts(self) -> dict[str, Any]:
+        matched, cases = self.matched, self.likelihood.cases
+        fewest, most = matched.sizes.min(), matched.sizes.max()
+        facts: dict[str, Any] = {} if self.has_design else {"Design": "matched sets"}
+        facts |= {"Events": int(cases.sum()), "Sets": len(cases)}
+        facts["Set size"] = int(most) if fewest == most else f"{fewest:,} to {most:,}"
+        idle = {"Sets with no control": int((cases == matched.sizes).sum())}
+        idle["Sets with no case, left out"] = matched.caseless
+        return facts | {name: count for name, count in idle.items() if count}
+
+
+def _check_source(design: Design | None, groups: Any, others: dict[str, Any]) -> None:
+    check_design(design)
+    if design is None:
+        if groups is None:
+            raise ValueError(
+                f"{WHO} needs matched sets: give groups=, the column of each row's set, or a "
+                "NestedCaseControl design."
+            )
+        return
+    design.require_matched_sets(WHO)
+    for name, value in ({"groups": groups} | others).items():
+        if value is not None:
+            raise ValueError(f"{name}= is for sets with no design; a design supplies its own.")
+
+
+def _complete_members(sample: Sample, data: pd.DataFrame, names: list[str]) -> tuple[Sample, Rows]:
+    """Keep the rows that are in a set, and deal with those that lack a variable."""
+    if sample.design is not None:
+        design = sample.design.require_matched_sets(WHO)
+        sample = sample.keep(design.in_sets[design.sample[sample.subjects]])
+    rows = Rows(data, sample.rows)
+    missing = rows.missing(names)
+    try:
+        sample, kept = sample.complete(missing)
+    except ValueError as error:
+        if sample.design is None:
+            raise
+        raise ValueError(
+            f"{error} Both go with CoxPH. For {WHO}'s coefficients, subset= leaves these subjects "
+            "out of their sets."
+        ) from None
+    return sample, rows.keep(kept)
