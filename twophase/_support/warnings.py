@@ -41,6 +41,10 @@ class SieveWarning(TwoPhaseWarning):
     """Selection may have depended on a variable that a sieve fit leaves out."""
 
 
+class ImputationWarning(TwoPhaseWarning):
+    """The measured subjects cast doubt on an imputation model."""
+
+
 class ExtrapolationWarning(TwoPhaseWarning):
     """An estimate was asked for where nobody was followed, and is withheld."""
 

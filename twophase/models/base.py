@@ -219,6 +219,10 @@ class Model(Stored, LikelihoodModel):
         """Return a bootstrap replicate's estimates, and which of them were not found."""
         raise NotImplementedError
 
+    def _candidates(self, decoders: Any) -> Any:
+        """Return the ``CandidateLikelihood`` of a fit to the whole cohort, for imputation."""
+        raise NotImplementedError
+
     def _facts(self) -> dict[str, Any]:
         """Return this model's own lines for the top of the summary."""
         return {}

@@ -23,6 +23,7 @@ from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
+from twophase.models.cox.candidates import CoxCandidates
 from twophase.models.cox.estimators import ESTIMATORS, Weighting, choose_weighting
 from twophase.models.cox.results import CoxPHResults
 from twophase.models.cox.solution import MAX_STEP, CoxSolution
@@ -259,6 +260,9 @@ class CoxPH(Model):
     def _default_cov_type(self) -> str:
         # A subject's repeated events are seldom independent, as the information takes them to be.
         return "robust" if self.recurrent and self.is_likelihood else super()._default_cov_type()
+
+    def _candidates(self, decoders: Any) -> CoxCandidates:
+        return CoxCandidates(self, decoders)
 
     def _facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"Events": int(self.status.sum())}

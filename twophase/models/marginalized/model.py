@@ -26,6 +26,7 @@ from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model, Solution
 from twophase.models.marginalized import formulas
+from twophase.models.marginalized.candidates import MarginalizedCandidates
 from twophase.models.marginalized.formulas import DEPENDENCE, Matrices, dependence_names
 from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.marginalized.solution import MarginalizedSolution
@@ -374,6 +375,9 @@ class MarginalizedTransition(Model):
         general.diverging, general.notes = solution.separated, solution.notes
         super()._report_failures(general)
         solution.report()
+
+    def _candidates(self, decoders: Any) -> MarginalizedCandidates:
+        return MarginalizedCandidates(self, decoders)
 
     def _facts(self) -> dict[str, Any]:
         counts = self.visits.counts

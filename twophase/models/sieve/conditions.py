@@ -78,7 +78,7 @@ def as_variable(column: pd.Series) -> Variable:
     return Variable(name, (name,), codes=groups.codes)
 
 
-def choose_conditions(
+def gather_conditions(
     modelled: list[Variable],
     auxiliary: list[Variable] | None,
     independent: list[str],
@@ -86,8 +86,8 @@ def choose_conditions(
     observed: Observed,
     outcome_columns: list[str],
     measured: Bools,
-) -> Conditions:
-    """Gather the variables. With ``auxiliary``, the user vouches that selection used no others."""
+) -> tuple[Floats, list[str], list[str], dict[str, Floats]]:
+    """Return the variables as rows, their names, those with merged levels, and the suspects."""
     selection, suspects = _selection_variables(members, observed, outcome_columns)
     candidates = [*modelled, *(auxiliary or ()), *selection]
     unknown = set(independent) - {name for each in candidates for name in each.sources}
@@ -115,7 +115,7 @@ def choose_conditions(
         rows.append(values)
         names += [variable.name] * len(values)
 
-    residual = None if members.design is None else members.design.working_residual
+    residual = None if members.design is None else members.design.unadjusted.working_residual
     if residual is not None and not has_score:
         residual = residual[members.numbers]
         suspects["the working model's residual"] = residual[None]
@@ -123,8 +123,22 @@ def choose_conditions(
         if score is not None and auxiliary is None:
             rows.append(score[None])
             names.append(WORKING_RISK)
+    return np.vstack(rows), names, merged, suspects
 
-    every = np.vstack(rows)
+
+def choose_conditions(
+    modelled: list[Variable],
+    auxiliary: list[Variable] | None,
+    independent: list[str],
+    members: Members,
+    observed: Observed,
+    outcome_columns: list[str],
+    measured: Bools,
+) -> Conditions:
+    """Choose the variables. With ``auxiliary``, the user vouches that selection used no others."""
+    every, names, merged, suspects = gather_conditions(
+        modelled, auxiliary, independent, members, observed, outcome_columns, measured
+    )
     kept = independent_rows(every[:, measured])
     if len(kept) < len(independent_rows(every)):
         merged += [names[row] for row in np.setdiff1d(independent_rows(every), kept)]
@@ -165,7 +179,7 @@ def _selection_variables(
         if column.dtype.kind in "mM":
             column = (column - column.min()).dt.total_seconds()
         is_probability = column.dtype.kind == "f" and np.allclose(
-            column, design.inclusion[members.numbers], equal_nan=True
+            column, design.unadjusted.inclusion[members.numbers], equal_nan=True
         )
         if is_probability:
             logs = np.log(np.where(members.is_sampled, column, 1.0))
@@ -174,7 +188,7 @@ def _selection_variables(
             variables.append(Variable(name, (name,), column.to_numpy()[None]))
         else:
             variable = as_variable(column)
-            if variable.codes is not None and _splits_outcome(variable.codes, observed):
+            if variable.codes is not None and splits_outcome(variable.codes, observed):
                 suspects[repr(name)] = _indicators(variable.codes, members.is_sampled)[0]
             else:
                 variables.append(variable)
@@ -194,7 +208,7 @@ def _indicators(codes: Ints, measured: Bools) -> tuple[Floats, bool]:
     return 1.0 * (codes == common[:, None]), bool(is_merged)
 
 
-def _splits_outcome(codes: Ints, observed: Observed) -> bool:
+def splits_outcome(codes: Ints, observed: Observed) -> bool:
     """Say whether some level holds too narrow a range of outcomes to be a mere risk factor."""
     values = observed.response
     if observed.is_binary:
