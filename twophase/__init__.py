@@ -37,6 +37,8 @@ from twophase.evaluation.measures import (
 from twophase.evaluation.results import Measure, Measures
 from twophase.evaluation.roc import ROCCurve, roc
 from twophase.imputation.raking import rake
+from twophase.models.conditional_logit.model import ConditionalLogit
+from twophase.models.conditional_logit.results import ConditionalLogitResults
 from twophase.models.cox.episodes import split_follow_up
 from twophase.models.cox.model import CoxPH
 from twophase.models.cox.results import CoxPHResults
@@ -62,6 +64,8 @@ __all__ = [
     "CalibrationCurve",
     "CaseCohort",
     "CaseControl",
+    "ConditionalLogit",
+    "ConditionalLogitResults",
     "ConvergenceWarning",
     "CoxPH",
     "CoxPHResults",
