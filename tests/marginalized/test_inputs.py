@@ -183,3 +183,15 @@ def test_the_limit_on_visits():
     data = pd.DataFrame({"id": 1, "visit": np.arange(2001), "y": np.arange(2001) % 2})
     with pytest.raises(ValueError, match="limit is 2,000"):
         model(data, formula="y ~ 1")
+
+
+def test_calibrated_and_adjusted_designs_are_weighted():
+    data, design = cohort(), declare(cohort())
+    failed = data.assign(snp=data["snp"].mask(data["id"] % 9 == 0))
+    adjusted = design.adjust_for_nonresponse(failed, observed=failed["snp"].notna())
+    for frame, own in ((data, design.calibrate("~ age", data)), (failed, adjusted)):
+        fit = model(frame, own).fit()
+        assert fit.cov_type == "design"
+        assert (np.abs(fit.params - clean("wl").params) < clean("wl").bse).all()
+        with pytest.raises(ValueError, match="neither calibrated nor adjusted"):
+            model(frame, own, estimator="acml")
