@@ -81,3 +81,13 @@ def has_delayed_entry(follow_up: FollowUp, subjects: Ints) -> bool:
     if follow_up.entry is None:
         return False
     return not np.isin(subjects, subjects[follow_up.entry == 0]).all()
+
+
+def risk_limits(risk: Floats, se: Floats, critical: Floats | float) -> Floats:
+    """Return the lower and upper limits of risks, formed on log(-log(1 - risk))."""
+    inside = (risk > 0) & (risk < 1)
+    hazard = -np.log1p(-np.where(inside, risk, 0.5))
+    with np.errstate(over="ignore"):
+        width = critical * se * np.exp(hazard) / hazard
+        limits = -np.expm1(-hazard * np.exp([-width, width]))
+    return np.where(inside, limits, risk + 0 * width)

@@ -13,14 +13,16 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
-from twophase._inputs.columns import Column, Groups
+from twophase._inputs.columns import Column, Groups, as_list
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import as_times, requested_times
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.intervals import Intervals
 from twophase._support.messages import check_alpha, counted
 from twophase._support.warnings import ExtrapolationWarning, warn
-from twophase.models.baseline import Baseline
+from twophase.models.baseline import Baseline, risk_limits
+from twophase.models.competing import competing_risks
+from twophase.models.joint_errors import HazardErrors
 from twophase.models.plots import risk_plot
 from twophase.models.results import Profiles, Results
 
@@ -71,6 +73,17 @@ class SurvivalResults(Results):
         Every window has events. The covariance is m-by-p, for the covariates' coefficients.
         """
         raise NotImplementedError
+
+    def _hazard_errors(self, by_slot: Floats, by_params: Floats) -> HazardErrors:
+        """Return this fit's part in the errors of m functions of its hazard.
+
+        The arguments are their derivatives in each of the baseline's log jumps (m-by-K), and in
+        ``params`` while the jumps stay as they are (m-by-p).
+        """
+        raise ValueError(
+            "Intervals under competing events need CoxPH or ConditionalLogit fits. For the risk "
+            "alone, give intervals=False."
+        )
 
     def _strata(self) -> Groups | None:
         return self.baseline.strata
@@ -187,6 +200,7 @@ class SurvivalResults(Results):
         newdata: Any,
         times: ArrayLike,
         start: float | Column | None = None,
+        competing: Any = None,
         *,
         alpha: float = 0.05,
         extend: bool = False,
@@ -202,6 +216,11 @@ class SurvivalResults(Results):
             The ends of the intervals.
         start : float, str or Series, optional
             Their beginning. It is required after a fit with delayed entry, and is 0 otherwise.
+        competing : results or list of them, optional
+            Cause-specific fits, on the same time, for the events that would prevent this one.
+            Without them the risk is that of a world with no such events. For intervals, each
+            shares this fit's design or uses the full cohort, and the errors are from the subjects'
+            influence values, also after a bootstrap.
         alpha : float
             The limits are at level ``1 - alpha``, and are formed on the log cumulative hazard.
         extend : bool
@@ -218,6 +237,12 @@ class SurvivalResults(Results):
             before its start, give NaN. The errors follow the fit's ``cov_type``.
         """
         request = self.risk_request(newdata, times, start, extend)
+        others = _competing_fits(competing)
+        if others:
+            requests = [fit.risk_request(newdata, times, start, extend) for fit in others]
+            risk, se = competing_risks([self, *others], [request, *requests], intervals)
+            lower, upper = risk_limits(risk, se, _limits(alpha)[-1])
+            return request.tidy(risk=risk, se=se, lower=lower, upper=upper)
         log_hazard, error = self._log_hazard(request, intervals)
         with np.errstate(over="ignore"):
             hazard = np.exp(log_hazard)
@@ -230,6 +255,7 @@ class SurvivalResults(Results):
         newdata: Any,
         times: ArrayLike | None = None,
         start: float | None = None,
+        competing: Any = None,
         *,
         labels: Sequence[Any] | None = None,
         alpha: float = 0.05,
@@ -241,10 +267,23 @@ class SurvivalResults(Results):
             chosen = np.linspace(0, len(events) - 1, _PLOTTED_TIMES * bool(len(events))).round()
             end = self.baseline.observed[:, 1].max()
             times = np.unique(np.r_[start or 0, events[chosen.astype(np.intp)], end])
-        risks = self.absolute_risk(newdata, np.sort(requested_times(times)), start, alpha=alpha)
+        risks = self.absolute_risk(
+            newdata, np.sort(requested_times(times)), start, competing, alpha=alpha
+        )
         return risk_plot(
             risks, list(self._as_frame(newdata).index if labels is None else labels), ax
         )
+
+
+def _competing_fits(competing: Any) -> list[SurvivalResults]:
+    fits: list[Any] = [getattr(fit, "_results", fit) for fit in as_list(competing)]
+    for fit in fits:
+        if not isinstance(fit, SurvivalResults):
+            raise TypeError(
+                f"competing takes fitted survival models, one for each competing event; got "
+                f"{type(fit).__name__}."
+            )
+    return fits
 
 
 def _limits(alpha: float) -> Floats:

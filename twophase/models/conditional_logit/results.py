@@ -19,6 +19,7 @@ from twophase._numerics.intervals import Intervals
 from twophase._support.parallel import replicate_rng
 from twophase.designs.base import Replicate
 from twophase.models.baseline import Baseline
+from twophase.models.joint_errors import HazardErrors
 from twophase.models.results import Profiles
 from twophase.models.survival import SurvivalResults
 
@@ -126,6 +127,15 @@ class ConditionalLogitResults(SurvivalResults):
         ratios = np.array([add_up(baseline.jumps) for baseline in baselines]) / hazard
         ratios -= ratios.mean(axis=0)
         return ratios.var(axis=0, ddof=1), ratios.T @ bootstrap.params / (len(ratios) - 1)
+
+    def _hazard_errors(self, by_slot: Floats, by_params: Floats) -> HazardErrors:
+        self._refuse_split_sets()
+        weights = by_slot / self.baseline.jumps
+        variance, covariance = self._jump_moments(
+            lambda values: values @ weights.T, lambda values: values @ weights.T**2
+        )
+        variance += ((2 * covariance + by_params @ self.covariance) * by_params).sum(axis=1)
+        return HazardErrors(variance=variance)
 
     def _jump_moments(
         self, add_up: Callable[[Floats], Floats], add_squares: Callable[[Floats], Floats]

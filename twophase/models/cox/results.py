@@ -10,6 +10,7 @@ from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
 from twophase.models.baseline import Baseline, has_delayed_entry, observed_spans
 from twophase.models.cox.proportionality import proportional_hazards_test
+from twophase.models.joint_errors import HazardErrors
 from twophase.models.survival import SurvivalResults
 
 
@@ -36,6 +37,9 @@ class CoxPHResults(SurvivalResults):
         if self.bootstrap is not None:
             return self.solution.bootstrap_moments(windows, self.bootstrap)
         return self.solution.window_moments(windows, self.cov_type, self.covariance)
+
+    def _hazard_errors(self, by_slot: Floats, by_params: Floats) -> HazardErrors:
+        return HazardErrors(influence=self.solution.hazard_influence(by_slot, by_params))
 
     def _variance_name(self) -> str:
         if self.cov_type == "design" and self.model.estimator != "ipw":

@@ -84,6 +84,13 @@ class CoxSolution(Solution):
         covered = (first[:, None] <= slots) & (slots < last[:, None])
         return self.maximum.hazard_parts(covered.astype(np.float64))
 
+    def hazard_influence(self, by_slot: Floats, by_params: Floats) -> Floats:
+        """Return the subjects' influence on functions with these slopes in log jumps and params."""
+        at = self.maximum
+        per_event = at.sets.spread(by_slot / at.sets.sum_events(at.jumps))
+        slope = by_params - (per_event * at.jumps) @ at.means.T * self.spread
+        return self.weighting.influence(*at.hazard_parts(per_event)) + self.influence @ slope.T
+
     def window_moments(
         self, windows: Intervals, cov_type: str, covariance: Floats
     ) -> tuple[Floats, Floats]:

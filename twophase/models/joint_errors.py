@@ -1,0 +1,143 @@
+"""The variance of an estimate that rests on several survival fits of one cohort."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import combinations
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from twophase._inputs.columns import has_column
+from twophase._inputs.subjects import Subjects
+from twophase._numerics.arrays import Floats, Ints, group_representatives, group_sums
+from twophase._support.messages import counted, some
+from twophase.designs.base import Design
+
+if TYPE_CHECKING:
+    from twophase.models.survival import SurvivalResults
+
+
+class HazardErrors(NamedTuple):
+    """One fit's part in the errors of m estimates.
+
+    It is either unweighted ``influence`` values by subject, or a ``variance`` that is independent
+    of the other causes' events.
+    """
+
+    influence: Floats | None = None
+    variance: Floats | None = None
+
+
+class JointErrors:
+    """Matches the subjects of fits for different causes, and refuses fits that are not that."""
+
+    def __init__(self, fits: Sequence[SurvivalResults]) -> None:
+        self.fits = fits
+        for first, second in combinations(fits, 2):
+            if first is second:
+                raise ValueError("competing= must hold fits for other events, each of them once.")
+        if all(fit.model._sample is not None for fit in fits):
+            self._check_endpoints()
+
+    def subject_count(self) -> int:
+        """Return the number of subjects, over all the fits, that a variance sums over."""
+        return sum(fit.model.sample.count for fit in self.fits)
+
+    @cached_property
+    def _numbering(self) -> tuple[list[Ints | None], pd.Index]:
+        """Each fit's subjects as positions in one list of ids; None for sets with no cohort."""
+        models = [fit.model for fit in self.fits]
+        named = [m.design.subjects.id_name for m in models if m.design is not None]
+        name = named[0] if named else next((n for m in models if (n := m.sample.ids.name)), None)
+        ids = [_ids(model, name) for model in models]
+        present = [own for own in ids if own is not None]
+        if not present:
+            return [None] * len(ids), pd.Index([])
+        numbers, everyone = present[0].append(present[1:]).factorize()
+        parts = iter(np.split(numbers, np.cumsum([len(own) for own in present])))
+        return [None if own is None else next(parts) for own in ids], everyone
+
+    def _check_endpoints(self) -> None:
+        numbers, ids = self._numbering
+        endings = []
+        for fit, own in zip(self.fits, numbers, strict=True):
+            follow_up, sample = getattr(fit.model, "follow_up", None), fit.model.sample
+            if (
+                own is not None
+                and follow_up is not None
+                and len(follow_up.exit) == len(sample.rows)
+            ):
+                subjects, exits = own[sample.subjects], np.full(len(ids), -1.0)
+                np.maximum.at(exits, subjects, follow_up.exit)
+                endings.append((exits, np.bincount(subjects, follow_up.event, len(ids)) > 0))
+        for (exits, events), (other_exits, other_events) in combinations(endings, 2):
+            differ = (exits >= 0) & (other_exits >= 0) & ~np.isclose(exits, other_exits, 1e-6)
+            for bad, problem in (
+                (differ, "end follow-up at different times in two of the fits"),
+                (events & other_events, "have the event of two of the fits"),
+            ):
+                if bad.any():
+                    raise ValueError(
+                        f"{counted(bad.sum(), 'subject')} ({some(ids[bad])}) {problem}. Competing "
+                        "fits need the same subjects and time, which ends at the first event of "
+                        "any kind, and an indicator for each kind."
+                    )
+
+    def variance(self, derivatives: Sequence[tuple[Floats, Floats]]) -> Floats:
+        """Return the variance of m estimates, given each fit's arguments of ``_hazard_errors``."""
+        numbers, ids = self._numbering
+        variance = np.zeros(len(derivatives[0][0]))
+        cohort, weighted, conditional = np.zeros((len(ids), len(variance))), [], False
+        for fit, own, arguments in zip(self.fits, numbers, derivatives, strict=True):
+            influence, independent = fit._hazard_errors(*arguments)
+            if influence is None or own is None:
+                variance, conditional = variance + independent, True
+            elif fit.design is None:
+                cohort += group_sums(own, influence, len(ids))
+            else:
+                weighted.append((fit, own, influence))
+        variance += np.einsum("ij,ij->j", cohort, cohort)
+        if not weighted:
+            return variance
+        fit, own, _ = weighted[0]
+        if conditional or not all(_same(fit.design, other.design) for other, *_ in weighted):
+            raise ValueError(
+                "Intervals need CoxPH fits that share one design, or that use the full cohort; "
+                "ConditionalLogit goes with full-cohort fits and with its own kind. Declare one "
+                "design that samples the cases of every cause, or give intervals=False."
+            )
+        sample, influence = fit.model.sample, sum(part[2] for part in weighted)
+        spread = sample.sandwich if fit.cov_type == "robust" else sample.both_phases
+        # Only phase one is shared with a fit that has everyone.
+        shared = spread(influence) + 2 * sample.weights[:, None] * cohort[own]
+        return variance + np.einsum("ij,ij->j", influence, shared)
+
+
+def _ids(model: Any, name: Any) -> pd.Index | None:
+    """Return the ids of a model's subjects, from the column ``name`` where the model used none."""
+    sample = model.sample
+    if model.design is None and getattr(model, "follow_up", None) is None:
+        return None
+    if model.design is not None or sample.ids.name == name:
+        return sample.ids
+    rows = sample.rows[group_representatives(sample.subjects, sample.count)]
+    if name is None:
+        return sample.index.take(rows)
+    if model.frame is None or not has_column(model.frame, name):
+        raise ValueError(f"Competing fits must know their subjects alike; give each id={name!r}.")
+    subjects = Subjects.read(model.frame, name)
+    return subjects.ids.take(subjects.of_row[rows])
+
+
+def _same(first: Design | None, second: Design | None) -> bool:
+    """Say whether two designs are one, as after saving and loading."""
+    assert first is not None
+    assert second is not None
+    return first is second or (
+        first.description == second.description
+        and first.subjects.ids[first.sample].equals(second.subjects.ids[second.sample])
+        and np.array_equal(first.sample_weights, second.sample_weights)
+    )
