@@ -42,6 +42,7 @@ from twophase.models.conditional_logit.results import ConditionalLogitResults
 from twophase.models.cox.episodes import split_follow_up
 from twophase.models.cox.model import CoxPH
 from twophase.models.cox.results import CoxPHResults
+from twophase.models.curves import Curves, cumulative_incidence, kaplan_meier
 from twophase.models.glm.model import GLM
 from twophase.models.glm.results import GLMResults
 from twophase.models.marginalized.model import MarginalizedTransition
@@ -69,6 +70,7 @@ __all__ = [
     "ConvergenceWarning",
     "CoxPH",
     "CoxPHResults",
+    "Curves",
     "DecisionCurve",
     "Design",
     "ExtrapolationWarning",
@@ -103,9 +105,11 @@ __all__ = [
     "calibration",
     "calibration_slope",
     "concordance",
+    "cumulative_incidence",
     "datasets",
     "decision_curve",
     "integrated_brier_score",
+    "kaplan_meier",
     "load_design",
     "load_pull_list",
     "load_results",
