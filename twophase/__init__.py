@@ -7,6 +7,7 @@ from twophase._support.warnings import (
     ConvergenceWarning,
     ExtrapolationWarning,
     IdentificationWarning,
+    ImputationWarning,
     MissingDataWarning,
     SeparationWarning,
     SieveWarning,
@@ -36,7 +37,9 @@ from twophase.evaluation.measures import (
 )
 from twophase.evaluation.results import Measure, Measures
 from twophase.evaluation.roc import ROCCurve, roc
+from twophase.imputation.model import MultipleImputation
 from twophase.imputation.raking import rake
+from twophase.imputation.results import PooledCoxPHResults, PooledResults
 from twophase.models.conditional_logit.model import ConditionalLogit
 from twophase.models.conditional_logit.results import ConditionalLogitResults
 from twophase.models.cox.episodes import split_follow_up
@@ -77,13 +80,17 @@ __all__ = [
     "GLMResults",
     "GoodnessOfFit",
     "IdentificationWarning",
+    "ImputationWarning",
     "MarginalizedTransition",
     "MarginalizedTransitionResults",
     "Measure",
     "Measures",
     "MissingDataWarning",
+    "MultipleImputation",
     "NestedCaseControl",
     "NonresponseAdjusted",
+    "PooledCoxPHResults",
+    "PooledResults",
     "PublishedModel",
     "PullList",
     "ROCCurve",
