@@ -45,7 +45,7 @@ from twophase.models.conditional_logit.results import ConditionalLogitResults
 from twophase.models.cox.episodes import split_follow_up
 from twophase.models.cox.model import CoxPH
 from twophase.models.cox.results import CoxPHResults
-from twophase.models.curves import Curves, cumulative_incidence, kaplan_meier
+from twophase.models.curves import SurvivalCurves, cumulative_incidence, kaplan_meier
 from twophase.models.glm.model import GLM
 from twophase.models.glm.results import GLMResults
 from twophase.models.marginalized.model import MarginalizedTransition
@@ -73,7 +73,6 @@ __all__ = [
     "ConvergenceWarning",
     "CoxPH",
     "CoxPHResults",
-    "Curves",
     "DecisionCurve",
     "Design",
     "ExtrapolationWarning",
@@ -106,6 +105,7 @@ __all__ = [
     "Simulation",
     "SmoothedNestedCaseControl",
     "Stratified",
+    "SurvivalCurves",
     "TwoPhaseWarning",
     "WeightWarning",
     "brier_score",

@@ -41,7 +41,9 @@ def competing_risks(
     # Each cause's position of the first cause's complete profiles; NaN where it lacks a covariate.
     places = np.array(
         [
-            r.profiles.spread(np.arange(len(r.profiles.complete)))[own.profiles.complete]
+            r.profiles.spread(np.arange(len(r.profiles.complete), dtype=float))[
+                own.profiles.complete
+            ]
             for r in requests
         ]
     )

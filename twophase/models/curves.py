@@ -33,7 +33,7 @@ MAX_WORK = 20_000_000_000  # estimates times subjects
 _CHUNK_CELLS = 2**17
 _PLOTTED_TIMES = 200
 _BAND_TIMES = 100
-_BAND_DRAWS = 20_000
+_BAND_DRAWS = 10_000
 _BAND_TRIM = 0.05  # the share of the events, at each end, where a band would be too wide or wrong
 
 
@@ -48,7 +48,7 @@ def kaplan_meier(
     start: float | None = None,
     id: Column | None = None,
     subset: Column | None = None,
-) -> Curves:
+) -> SurvivalCurves:
     """Estimate the cohort's survival curve, by group, from the measured subjects.
 
     Parameters
@@ -69,7 +69,7 @@ def kaplan_meier(
     subset : str or Series, optional
         An indicator of the rows to analyse. The variance still follows the whole design.
     """
-    return Curves(data, time, event, None, entry, by, design, start, id, subset)
+    return SurvivalCurves(data, time, event, None, entry, by, design, start, id, subset)
 
 
 def cumulative_incidence(
@@ -84,16 +84,18 @@ def cumulative_incidence(
     start: float | None = None,
     id: Column | None = None,
     subset: Column | None = None,
-) -> Curves:
+) -> SurvivalCurves:
     """Estimate the risk of an event over time (Aalen-Johansen), where others can prevent it.
 
     ``competing`` is an indicator, or a list of them, of the other events that end follow-up. The
     remaining arguments are those of ``kaplan_meier``.
     """
-    return Curves(data, time, event, as_list(competing), entry, by, design, start, id, subset)
+    return SurvivalCurves(
+        data, time, event, as_list(competing), entry, by, design, start, id, subset
+    )
 
 
-class Curves(Stored):
+class SurvivalCurves(Stored):
     """What ``kaplan_meier`` and ``cumulative_incidence`` return: a step function for each group.
 
     Attributes
@@ -138,7 +140,7 @@ class Curves(Stored):
         self._report_empty_risk_sets()
 
     def __repr__(self) -> str:
-        return f"<Curves: {self.name}, {counted(len(self.groups), 'group')}>"
+        return f"<SurvivalCurves: {self.name}, {counted(len(self.groups), 'group')}>"
 
     def _margin(self, times: Any) -> Floats:
         return rounding_margin(times, float(self.follow_up.exit.mean()))

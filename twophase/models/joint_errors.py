@@ -28,7 +28,7 @@ class HazardErrors(NamedTuple):
     """
 
     influence: Floats | None = None
-    variance: Floats | None = None
+    variance: Floats | float = 0.0
 
 
 class JointErrors:
@@ -109,11 +109,11 @@ class JointErrors:
                 "ConditionalLogit goes with full-cohort fits and with its own kind. Declare one "
                 "design that samples the cases of every cause, or give intervals=False."
             )
-        sample, influence = fit.model.sample, sum(part[2] for part in weighted)
+        sample, total = fit.model.sample, np.sum([part[2] for part in weighted], axis=0)
         spread = sample.sandwich if fit.cov_type == "robust" else sample.both_phases
         # Only phase one is shared with a fit that has everyone.
-        shared = spread(influence) + 2 * sample.weights[:, None] * cohort[own]
-        return variance + np.einsum("ij,ij->j", influence, shared)
+        shared = spread(total) + 2 * sample.weights[:, None] * cohort[own]
+        return variance + np.einsum("ij,ij->j", total, shared)
 
 
 def _ids(model: Any, name: Any) -> pd.Index | None:
