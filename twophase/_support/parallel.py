@@ -6,7 +6,7 @@ import pickle
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
@@ -38,25 +38,6 @@ def check_replicates(name: str, count: int, minimum: int = 2) -> int:
     return int(count)
 
 
-class ProcessWide:
-    """A context that changes the whole process, held for as long as any thread is inside it."""
-
-    def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._make, self._lock, self._held, self._users = make, threading.Lock(), ExitStack(), 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._held.enter_context(self._make())
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._held.close()
-
-
 @cache
 def _thread_pools() -> Any:
     from threadpoolctl import ThreadpoolController
@@ -64,7 +45,8 @@ def _thread_pools() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-_one_blas_thread = ProcessWide(lambda: _thread_pools().limit(limits=1))
+def _one_blas_thread() -> AbstractContextManager[Any]:
+    return _thread_pools().limit(limits=1)
 
 
 def run_replicates(
@@ -89,17 +71,19 @@ def run_replicates(
     from tqdm.auto import tqdm
 
     on_worker = getattr(_this_thread, "on_worker", None)
-    outcomes: Iterator[Outcome]
-    if on_worker:
-        outcomes = (_run(task, entropy, number, True) for number in numbers)
-    else:
-        parallel = joblib.Parallel(n_jobs=n_jobs, return_as="generator")
-        parcel, several = _Parcel(task), joblib.effective_n_jobs(parallel.n_jobs) > 1
-        outcomes = parallel(
-            joblib.delayed(_run)(parcel, entropy, number, several) for number in numbers
-        )
     hidden = progress is False or on_worker is not None
-    with tqdm(total=len(numbers), desc=label, disable=hidden, delay=0 if progress else 1) as bar:
+    bar = tqdm(total=len(numbers), desc=label, disable=hidden, delay=0 if progress else 1)
+    # Some libraries take their limit from each thread, and others only from the calling one.
+    with bar, _one_blas_thread():
+        outcomes: Iterator[Outcome]
+        if on_worker:
+            outcomes = (_run(task, entropy, number, True) for number in numbers)
+        else:
+            parallel = joblib.Parallel(n_jobs=n_jobs, return_as="generator")
+            parcel, several = _Parcel(task), joblib.effective_n_jobs(parallel.n_jobs) > 1
+            outcomes = parallel(
+                joblib.delayed(_run)(parcel, entropy, number, several) for number in numbers
+            )
         for outcome in outcomes:
             yield outcome
             bar.update()
@@ -111,7 +95,7 @@ def _run(
     before = getattr(_this_thread, "on_worker", None)
     _this_thread.on_worker = on_worker
     try:
-        with _one_blas_thread:
+        with _one_blas_thread():
             return task(replicate_rng(entropy, number))
     finally:
         _this_thread.on_worker = before

@@ -14,6 +14,8 @@ from twophase._support.messages import check_choice, check_count, counted, some
 from twophase.designs.cells import allocate
 from twophase.designs.cohort import CohortReader
 
+_ROUNDING = 1e-20
+
 
 def optimal_allocation(
     data: pd.DataFrame,
@@ -60,12 +62,12 @@ def optimal_allocation(
         raise ValueError(f"size is {size:,}, but the cohort has {available.sum():,} subjects.")
     values, weights = (_of_fit if is_fit else _of_columns)(reader, influence, term)
     variances = stratum_variances(values, weights, groups)
-    totals = available @ variances
-    if not totals.all():
+    scales = weights @ values**2
+    if (available @ variances <= _ROUNDING * scales).any():
         raise ValueError(
             "The influence values do not vary within strata, so any allocation will do."
         )
-    sizes = neyman_sizes(int(size), np.sqrt(variances @ (1 / (weights @ values**2))), available)
+    sizes = neyman_sizes(int(size), np.sqrt(variances @ (1 / scales)), available)
     return pd.Series(sizes, groups.to_index(), name="size")
 
 

@@ -64,16 +64,14 @@ def pack(
     count = -(-sizes.sum() // capacity)
     batch = np.empty(len(groups), dtype=np.intp)
     while True:
-        loads, left_over = [(0, 0, number) for number in range(count)], 0
-        for bundle, size, own in zip(
-            order.tolist(), sizes[order].tolist(), cases[order].tolist(), strict=True
-        ):
-            load, held, number = loads[0]
+        loads, left_over = [(0, number) for number in range(count)], 0
+        for bundle, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+            load, number = loads[0]
             if load + size > capacity:
                 left_over += size
             else:
                 batch[bundle] = number
-                heapq.heapreplace(loads, (load + size, held + own, number))
+                heapq.heapreplace(loads, (load + size, number))
         if not left_over:
             return rng.permutation(count)[batch]
         count += -(-left_over // capacity)

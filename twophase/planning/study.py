@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from twophase._inputs.columns import has_column
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Ints
 from twophase._support.messages import check_count
-from twophase._support.parallel import ProcessWide, draw_entropy
+from twophase._support.parallel import draw_entropy
 from twophase.planning.readings import read_outcome
 
 Analysis = Callable[[Any, np.random.Generator], Any]
@@ -94,7 +94,26 @@ def _routed_warnings() -> Iterator[None]:
         yield
 
 
-_routing = ProcessWide(_routed_warnings)
+class _Routing:
+    """The filters belong to the whole process, so they are held while any thread is inside."""
+
+    def __init__(self) -> None:
+        self._lock, self._held, self._users = threading.Lock(), ExitStack(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._held.enter_context(_routed_warnings())
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._held.close()
+
+
+_routing = _Routing()
 
 
 @contextmanager
