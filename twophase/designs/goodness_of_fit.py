@@ -50,6 +50,7 @@ class GoodnessOfFit(IndependentDesign):
         name = reader.names["probability"]
         is_sampled = reader.indicator(sampled, "sampled")
         self.cells: Groups | None = None
+        self.is_case: Bools | None = None
         self.floor: float | None = None
         self.fixed_size = False
         super().__init__(
@@ -130,6 +131,7 @@ class GoodnessOfFit(IndependentDesign):
             selected_on=selected_on,
             outcome_names=tuple(reader.names[r] for r in ("event", "time") if r in reader.names),
         )
+        design.is_case = is_case
         design.working_residual = is_case + np.log1p(-np.minimum(own_risk, 1 - EXTREME_RISK))
         return design
 

@@ -18,6 +18,7 @@ from twophase._numerics.sieve.step import SievePoint
 _ROUGH_ACCURACY, _ROUGH_DECREMENT = 1e-4, 20.0
 _ACCURACY, _DECREMENT = 1e-7, 1e-6
 _PROFILE_STEPS = 200
+_DIVERGING_PREDICTOR = 0.01
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,11 @@ class StandardisedSieve:
     def _diverging(self, maximum: Maximum[SievePoint]) -> Bools:
         """Flag the infinite coefficients. Centring makes the intercept move with any of them."""
         own = self.likelihood.coefficients
-        flags = maximum.diverging[own]
+        columns = self.problem.columns
+        slopes = columns.slopes(self._to_terms @ maximum.remaining_step[own])
+        # Nearly collinear columns also leave long steps, but those cancel in the predictor.
+        moves = (np.abs(columns.features).max(axis=1) @ np.abs(slopes)).max() > _DIVERGING_PREDICTOR
+        flags = maximum.diverging[own] & moves
         step = self.to_params @ (maximum.remaining_step[own] * flags) / self.to_params.diagonal()
         return flags & replace(maximum, params=maximum.params[own], remaining_step=step).diverging
 

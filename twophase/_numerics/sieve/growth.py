@@ -71,7 +71,7 @@ def fit_default_sieve(
         feature_of = np.concatenate([feature_of, shapes.repeat(len(simple))])
         room = int(np.sqrt(len(measured))) * len(primary) - (len(tilt) - first)
         # Schwarz's threshold, raised where the candidates are so many that some would pass it.
-        threshold = max(np.log(len(measured)), 2 * np.log(len(cheap_of) + 1) - 3)
+        threshold = max(np.log(len(measured)), 2 * np.log(len(cheap_of) + 1))
         chosen = tests.select(cheap[:, measured][cheap_of], feature_of, threshold, room)
         if not chosen:
             break
