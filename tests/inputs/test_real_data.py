@@ -124,6 +124,22 @@ def test_only_the_sampled_rows_with_sizes_in_any_order(wilms):
         declare(sample)
 
 
+@pytest.mark.parametrize("filler", ["not measured", " ", -99, np.inf])
+def test_anything_outside_the_sample(wilms, filler):
+    age = wilms["age"].astype(str) if isinstance(filler, str) else wilms["age"]
+    assert_clean(fit(wilms.assign(age=age.where(declare(wilms).sampled, filler))))
+
+
+def test_spellings_of_one_label(wilms):
+    sites = [["Oslo", "Oslo "], ["Z\u00fcrich", "Zu\u0308rich"]]
+    assert_clean(fit(wilms.assign(local_unfavorable=spelled(wilms["local_unfavorable"], sites))))
+    wilms["sex"] = spelled(wilms["id"] % 2, [["female"], ["male", "Male"]])
+    with pytest.raises(ValueError, match="both 'Male' and 'male'"):
+        fit(wilms, formula="Surv(time, event) ~ sex")
+    wilms["genotype"] = spelled(wilms["id"] % 2, [["aa"], ["Aa", "AA"]])
+    assert len(fit(wilms, formula="Surv(time, event) ~ genotype").params) == 2
+
+
 def test_times_equal_up_to_rounding(wilms):
     noise = np.random.default_rng(1).uniform(-1e-12, 1e-12, len(wilms))
     assert_clean(fit(wilms.assign(time=wilms["time"] / 365.25 * (1 + noise))))

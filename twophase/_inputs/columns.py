@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -54,7 +55,7 @@ def get_column(data: pd.DataFrame, spec: Column, role: str) -> pd.Series:
     if spec is not None and spec in data.index.names:
         return data.index.get_level_values(spec).to_series(index=data.index)
     close = difflib.get_close_matches(str(spec), map(str, data.columns), n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    hint = f" Did you mean {close[0]!r}?" if close else f" It has {some(data.columns)}."
     raise ValueError(f"{role}: the data has no column {spec!r}.{hint}")
 
 
@@ -143,6 +144,16 @@ def as_numbers(column: pd.Series, *, allow_missing: bool = False) -> Floats:
     return values
 
 
+def text_only_elsewhere(part: pd.Series, whole: pd.Series) -> bool:
+    """Say whether some rows hold numbers, and are text only because of blanks or other rows."""
+    if pd.api.types.infer_dtype(part) not in ("string", "mixed", "mixed-integer"):
+        return False
+    own = [label for label in part.dropna().unique() if str(label).strip()]
+    if np.isnan(_parse(own[:1])).any() or np.isnan(_parse(own)).any():
+        return False
+    return bool(np.isnan(_parse(list(whole.dropna().unique()))).any())
+
+
 def _parse(labels: list[Any]) -> Floats:
     numbers = pd.to_numeric(pd.Series(labels, dtype=object), errors="coerce")
     return np.asarray(numbers, dtype=np.float64)
@@ -198,7 +209,8 @@ def label_key(label: Any) -> Any:
     if isinstance(label, tuple):
         return tuple(map(label_key, label))
     if isinstance(label, str):
-        return _WORDS.get(label.strip().lower(), label.strip())
+        text = unicodedata.normalize("NFC", label.strip())
+        return _WORDS.get(text.lower(), text)
     return label
 
 
@@ -262,6 +274,8 @@ def as_groups(column: pd.Series, *, allow_missing: bool = False) -> Groups:
     if any(isinstance(label, str) for label in labels):
         declared = isinstance(column.dtype, pd.CategoricalDtype)
         codes, labels = _merge_spellings(codes, labels, keep_order=declared)
+        if not declared:
+            _refuse_mixed_case(column.name, labels)
     if not allow_missing:
         refuse_rows(codes < 0, column, "is missing")
     return Groups(codes, labels, [str(column.name)])
@@ -281,6 +295,18 @@ def _merge_spellings(codes: Ints, labels: list[Any], keep_order: bool) -> tuple[
     numbers = {key: number for number, key in enumerate(order)}
     renumbered = np.array([*(numbers.get(key, -1) for key in keys), -1], dtype=np.intp)
     return renumbered[codes], [spelling[key] for key in order]
+
+
+def _refuse_mixed_case(name: Hashable, labels: list[Any]) -> None:
+    """Refuse "Male" beside "male". Short labels are exempt, since "Aa" and "AA" are genotypes."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        is_word = isinstance(label, str) and len(label) > 2 and label.replace(" ", "").isalpha()
+        if is_word and seen.setdefault(label.lower(), label) != label:
+            raise ValueError(
+                f"{name!r} holds both {seen[label.lower()]!r} and {label!r}. If they are one "
+                "category, spell it one way (.str.lower()); if not, use .astype('category')."
+            )
 
 
 def cross(parts: Sequence[Groups], size: int) -> Groups:

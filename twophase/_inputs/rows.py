@@ -13,6 +13,7 @@ from twophase._inputs.columns import (
     as_numbers,
     get_column,
     holds_numbers,
+    text_only_elsewhere,
 )
 from twophase._numerics.arrays import Bools, Floats, Ints
 
@@ -54,9 +55,9 @@ class Rows:
                 values = column.to_numpy() if self._whole else column.to_numpy()[self.positions]
                 self._numbers[name] = values.astype(np.float64, copy=False)
             else:
-                column = self.column(name, "formula")
-                numeric = holds_numbers(column)
-                self._numbers[name] = as_numbers(column, allow_missing=True) if numeric else None
+                part = self.column(name, "formula")
+                numeric = holds_numbers(part) or text_only_elsewhere(part, column)
+                self._numbers[name] = as_numbers(part, allow_missing=True) if numeric else None
         return self._numbers[name]
 
     def cleaned(self, name: str) -> pd.Series:
