@@ -326,6 +326,10 @@ class ResultsWrapper(Stored, LikelihoodResultsWrapper):
     """Results with labels on the estimates. Every attribute of the results is reached through it."""
 
     _transient = ("__doc__",)
+    # Values by row are labelled already, like the user's frame.
+    _wrap_attrs: ClassVar[dict[str, str]] = {
+        name: how for name, how in LikelihoodResultsWrapper._wrap_attrs.items() if how != "rows"
+    }
 
     def _restored(self) -> None:
         self.__doc__ = self._results.__doc__
