@@ -85,6 +85,13 @@ class SurvivalResults(Results):
             "alone, give intervals=False."
         )
 
+    def _critical_value(self, alpha: float) -> float:
+        return float(ndtri(1 - alpha / 2))
+
+    def _limits(self, alpha: float) -> Floats:
+        """Return the multiples of a standard error for the estimate and its two limits."""
+        return np.array([[0.0], [-1.0], [1.0]]) * self._critical_value(check_alpha(alpha))
+
     def _strata(self) -> Groups | None:
         return self.baseline.strata
 
@@ -190,7 +197,7 @@ class SurvivalResults(Results):
         request = self.risk_request(newdata, times, start, extend)
         log_hazard, error = self._log_hazard(request, intervals=True)
         with np.errstate(over="ignore"):
-            hazard, lower, upper = np.exp(log_hazard + _limits(alpha) * error)
+            hazard, lower, upper = np.exp(log_hazard + self._limits(alpha) * error)
             return request.tidy(
                 hazard=np.exp(log_hazard), se=hazard * error, lower=lower, upper=upper
             )
@@ -241,12 +248,12 @@ class SurvivalResults(Results):
         if others:
             requests = [fit.risk_request(newdata, times, start, extend) for fit in others]
             risk, se = competing_risks([self, *others], [request, *requests], intervals)
-            lower, upper = risk_limits(risk, se, _limits(alpha)[-1])
+            lower, upper = risk_limits(risk, se, self._limits(alpha)[-1])
             return request.tidy(risk=risk, se=se, lower=lower, upper=upper)
         log_hazard, error = self._log_hazard(request, intervals)
         with np.errstate(over="ignore"):
             hazard = np.exp(log_hazard)
-            _, lower, upper = -np.expm1(-np.exp(log_hazard + _limits(alpha) * error))
+            _, lower, upper = -np.expm1(-np.exp(log_hazard + self._limits(alpha) * error))
         se = np.exp(log_hazard - hazard) * error
         return request.tidy(risk=-np.expm1(-hazard), se=se, lower=lower, upper=upper)
 
@@ -284,11 +291,6 @@ def _competing_fits(competing: Any) -> list[SurvivalResults]:
                 f"{type(fit).__name__}."
             )
     return fits
-
-
-def _limits(alpha: float) -> Floats:
-    """Return the multiples of a standard error for the estimate, the lower and the upper limit."""
-    return np.array([[0.0], [-1.0], [1.0]]) * ndtri(1 - check_alpha(alpha) / 2)
 
 
 def _check_size(profiles: int, times: int) -> None:
