@@ -1,0 +1,184 @@
+"""Pairs of a design and an estimator, tried on simulated markers at given budgets."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri
+from scipy.stats import binom
+
+from twophase._support.warnings import ConvergenceWarning
+from twophase.designs.base import Design
+from twophase.imputation.model import MultipleImputation
+from twophase.imputation.raking import rake
+from twophase.models.conditional_logit.model import ConditionalLogit
+from twophase.models.sieve.cox import SieveCoxPH
+from twophase.models.sieve.glm import SieveGLM
+from twophase.planning.candidates import Draw
+from twophase.planning.marker import MarkerGivenCohort
+from twophase.planning.performance import mean
+from twophase.planning.planned_model import PlannedModel
+from twophase.planning.simulate import simulate
+from twophase.planning.simulation import Simulation
+
+ESTIMATORS = ("weighted", "conditional", "sieve", "ACML", "raked", "imputation")
+_ASSAYS = "(assays)"
+_IMPUTATIONS = 20
+_SURPRISING = 1e-3
+
+
+class Pair(NamedTuple):
+    """A design and an estimator."""
+
+    design: str
+    estimator: str
+
+    def __str__(self) -> str:
+        return f"{self.design}, {self.estimator}"
+
+
+FULL_COHORT = Pair("full cohort", "likelihood")
+
+
+@dataclass(frozen=True)
+class Analyst:
+    """Fits the planned model by each estimator."""
+
+    model: PlannedModel
+    related: list[str]  # the columns that the marker is correlated with
+
+    def __call__(
+        self, draw: Draw | None, estimator: str, cohort: pd.DataFrame, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """Draw a sample, hide the marker outside it, and fit. No ``draw`` means everyone."""
+        name = self.model.name
+        if draw is None:
+            return {"": self.model.build(cohort).fit(), _ASSAYS: len(self.model.subjects)}
+        design = draw(rng=rng)
+        cohort[name] = cohort[name].where(design.sampled.to_numpy())
+        return {"": self._fit(estimator, cohort, design, rng), _ASSAYS: design.sample_size}
+
+    def _fit(
+        self, estimator: str, cohort: pd.DataFrame, design: Design, rng: np.random.Generator
+    ) -> Any:
+        model = self.model
+        if estimator == "conditional":
+            return ConditionalLogit.from_formula(model.formula, cohort, design).fit()
+        if estimator == "sieve":
+            surrogates = [name for name in self.related if name not in model.formula.columns]
+            sieve: Any = SieveCoxPH if model.kind == "survival" else SieveGLM
+            options = {
+                "expensive": model.name,
+                "auxiliary": surrogates or None,
+                **model.fixed_options,
+            }
+            return sieve.from_formula(model.formula, cohort, design, **options).fit()
+        if estimator == "imputation":
+            imputer = MultipleImputation.from_formula(
+                model.formula,
+                cohort,
+                design,
+                model=model.model_class,
+                impute=self._imputation_formula(),
+                id=model.id,
+                **model.options,
+            )
+            return imputer.fit(imputations=_IMPUTATIONS, rng=rng, progress=False)
+        corrected = {"estimator": "acml" if estimator == "ACML" else "wl"}
+        fit = model.build(cohort, design, **corrected if model.kind == "longitudinal" else {}).fit()
+        return rake(fit, impute=self._imputation_formula()) if estimator == "raked" else fit
+
+    def _imputation_formula(self) -> str:
+        """Regress the marker on what it is assumed to be related to."""
+        write = "between(`{}`)" if self.model.kind == "longitudinal" else "`{}`"
+        return f"`{self.model.name}` ~ {' + '.join(['1', *map(write.format, self.related)])}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Runs pairs on the same markers and random streams, so that differences are not noise."""
+
+    markers: MarkerGivenCohort
+    analyst: Analyst
+    makers: Mapping[str, Callable[[int], Draw]]
+    term: str
+    alpha: float
+    entropy: int
+    n_jobs: int | None
+    progress: bool | None
+
+    @property
+    def effect(self) -> float:
+        """The assumed coefficient of the term."""
+        return self.markers.model.effects[self.term]
+
+    def run(self, budgets: Mapping[Pair, int], replicates: int) -> dict[Pair, dict[str, Any]]:
+        """Return each pair's figures. ``FULL_COHORT`` ignores its budget."""
+        sized = {(pair.design, budget) for pair, budget in budgets.items() if pair != FULL_COHORT}
+        draws = {(name, budget): self.makers[name](budget) for name, budget in sized}
+        analyses = {
+            str(pair): partial(self.analyst, draws.get((pair.design, budget)), pair.estimator)
+            for pair, budget in budgets.items()
+        }
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # the comparison reports failures
+            simulation = simulate(
+                self.markers,
+                analyses,
+                None,
+                replicates,
+                self.entropy,
+                self.n_jobs,
+                alpha=self.alpha,
+                progress=self.progress,
+            )
+        return {
+            pair: self._figures(simulation, pair) | {"budget": budget}
+            for pair, budget in budgets.items()
+        }
+
+    def _figures(self, simulation: Simulation, pair: Pair) -> dict[str, Any]:
+        nothing = np.full((simulation.replicates, 4), np.nan)
+        readings = simulation.readings.get((str(pair), self.term), nothing)
+        found = ~np.isnan(readings[:, 0])
+        estimate, se, lower, upper = readings[found].T
+        assays = simulation.readings.get((str(pair), _ASSAYS), nothing)[found, 0]
+        # Each replicate's chance of rejecting, given its standard error, is far less noisy than
+        # whether it did. A study that cannot be analysed detects nothing.
+        chances = np.zeros(len(found))
+        critical = (upper - lower) / (2 * se)
+        chances[found] = ndtr(self.effect / se - critical) + ndtr(-self.effect / se - critical)
+        notes = [
+            note
+            for kind in ("failure", "warning")
+            for note in simulation.describe_problems(kind)
+            if note.startswith(f"{str(pair)!r} ")
+        ]
+        misses = int(((lower > self.effect) | (upper < self.effect)).sum())
+        if binom.sf(misses - 1, len(se), self.alpha) < _SURPRISING:
+            notes.append(
+                f"The intervals of {str(pair)!r} missed the assumed effect in {misses} of {len(se)} "
+                f"replicates (mean estimate {estimate.mean():.3g}), so do not rely on its row."
+            )
+        return {
+            "assays": mean(assays)[0],
+            "estimate": mean(estimate),
+            "se": mean(se),
+            "power": mean(chances) if found.any() else (np.nan, np.nan),
+            "failed": int((~found).sum()),
+            "notes": notes,
+        }
+
+    def standard_error_for(self, power: float) -> float:
+        """Return the standard error at which the assumed effect is detected with some power."""
+        return abs(self.effect) / self.multiplier(power)
+
+    def multiplier(self, power: float) -> float:
+        """Return the number of standard errors that an effect needs, to be detected with some power."""
+        return float(ndtri(1 - self.alpha / 2) + ndtri(power))
