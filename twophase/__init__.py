@@ -54,6 +54,9 @@ from twophase.models.results import Results, load_results
 from twophase.models.sieve.cox import SieveCoxPH, SieveCoxPHResults
 from twophase.models.sieve.glm import SieveGLM, SieveGLMResults
 from twophase.planning.allocation import optimal_allocation
+from twophase.planning.compare import compare_designs
+from twophase.planning.comparison import DesignComparison
+from twophase.planning.marker import AssumedMarker
 from twophase.planning.pull_list import PullList, load_pull_list, pull_list
 from twophase.planning.simulate import simulate
 from twophase.planning.simulation import Simulation
@@ -62,6 +65,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GLM",
+    "AssumedMarker",
     "Bernoulli",
     "BoundaryWarning",
     "Calibrated",
@@ -75,6 +79,7 @@ __all__ = [
     "CoxPHResults",
     "DecisionCurve",
     "Design",
+    "DesignComparison",
     "ExtrapolationWarning",
     "GLMResults",
     "GoodnessOfFit",
@@ -111,6 +116,7 @@ __all__ = [
     "brier_score",
     "calibration",
     "calibration_slope",
+    "compare_designs",
     "concordance",
     "cumulative_incidence",
     "datasets",
