@@ -27,8 +27,11 @@ from twophase.designs.published_model import PublishedModel
 from twophase.designs.residual_extremes import ResidualExtremes
 from twophase.designs.response_pattern import ResponsePattern
 from twophase.designs.stratified import Stratified
+from twophase.evaluation.added_value import AddedValue, added_value
 from twophase.evaluation.calibration import CalibrationCurve, calibration
+from twophase.evaluation.characteristics import BaselineTable, baseline_table
 from twophase.evaluation.decision import DecisionCurve, decision_curve
+from twophase.evaluation.evaluate import Evaluation, evaluate
 from twophase.evaluation.measures import (
     brier_score,
     calibration_slope,
@@ -65,7 +68,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GLM",
+    "AddedValue",
     "AssumedMarker",
+    "BaselineTable",
     "Bernoulli",
     "BoundaryWarning",
     "Calibrated",
@@ -80,6 +85,7 @@ __all__ = [
     "DecisionCurve",
     "Design",
     "DesignComparison",
+    "Evaluation",
     "ExtrapolationWarning",
     "GLMResults",
     "GoodnessOfFit",
@@ -113,6 +119,8 @@ __all__ = [
     "SurvivalCurves",
     "TwoPhaseWarning",
     "WeightWarning",
+    "added_value",
+    "baseline_table",
     "brier_score",
     "calibration",
     "calibration_slope",
@@ -121,6 +129,7 @@ __all__ = [
     "cumulative_incidence",
     "datasets",
     "decision_curve",
+    "evaluate",
     "integrated_brier_score",
     "kaplan_meier",
     "load_design",

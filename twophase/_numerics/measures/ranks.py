@@ -11,7 +11,7 @@ _SAME = 1e-14  # a matrix product can round two equal rows differently
 
 
 def dense_ranks(scores: Floats, groups: Ints | None = None) -> Ints:
-    """Number the distinct scores from 0 upwards; with ``groups``, one group after another."""
+    """Rank the distinct scores from 0 upwards; with ``groups``, one group after another."""
     order = np.argsort(scores)
     ordered = scores[order]
     ranks = np.zeros(len(scores), dtype=np.intp)

@@ -1,0 +1,152 @@
+"""Cross-validation by subject: each is predicted by a model that has learnt nothing from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from twophase._inputs.columns import as_indicator, get_column
+from twophase._inputs.subjects import Subjects
+from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._support.messages import check_count, counted
+from twophase._support.parallel import Seed
+from twophase.designs.adjusted.base import AdjustedDesign
+from twophase.designs.base import Design
+from twophase.evaluation.fits import WEIGHTED_MODELS, Predictor, covariates_of
+from twophase.evaluation.reading import is_missing
+from twophase.evaluation.study import EvaluatedStudy
+
+
+@dataclass(frozen=True)
+class Folds:
+    """The fold of each of the design's subjects, and of each row of the frame (-1 for none)."""
+
+    count: int
+    of_subject: Ints
+    of_row: Ints
+
+    @classmethod
+    def draw(cls, study: EvaluatedStudy, model: Any, count: int, rng: Seed) -> Folds:
+        """Deal out the whole cohort, with the cases and the sample spread evenly."""
+        count, sample, design = check_count("cv", count, 2), study.sample, study.sample.design
+        if model.terms is None or "subset" not in model.options:
+            raise ValueError(
+                "cv= needs a model that was made by from_formula, and that takes subset=."
+            )
+        kinds = np.zeros(sample.count, dtype=np.intp)
+        kinds[sample.subjects] = 1
+        kinds[sample.subjects[study.event]] = 2
+        cases = np.count_nonzero(kinds == 2)
+        if count > cases // 2:
+            raise ValueError(
+                f"cv={count} is too many folds for {counted(cases, 'case')}: measures are taken "
+                "within folds, so each needs several. Use 5 or 10."
+            )
+        of_row = np.full(len(sample.index), -1)
+        if design is None:
+            of_row[sample.rows] = sample.subjects
+            subjects = Subjects(sample.index, sample.ids, of_row, None)
+        else:
+            found, numbers = design.cohort.locate(model.frame, design.is_sampled)
+            of_row[found.rows] = numbers[found.codes]
+            subjects, of_sampled = design.subjects, kinds
+            kinds = np.zeros(len(subjects), dtype=np.intp)
+            kinds[design.sample] = of_sampled
+        order = np.argsort(subjects.uniforms(np.random.default_rng(rng)) - kinds)
+        of_subject = np.empty(len(order), dtype=np.intp)
+        of_subject[order] = np.arange(len(order)) % count
+        return cls(count, of_subject, np.append(of_subject, -1)[of_row])
+
+
+class TrainingWeights(AdjustedDesign):
+    """A design whose calibration or response rates are learnt again without the held-out subjects."""
+
+    def __init__(self, parent: Design, is_training: Bools, share: float) -> None:
+        super().__init__(parent, parent.is_sampled, parent.inclusion)
+        self.multiplicity = np.full(parent.cohort_size, share)
+        self.multiplicity[: len(is_training)] = is_training
+
+    @cached_property
+    def sample_weights(self) -> Floats:
+        """The weights in the training cohort."""
+        return self.parent.reweight(self.multiplicity)
+
+    def _adjust(self, multiplicity: Floats, weights: Floats) -> Floats:
+        return self.parent.reweight(multiplicity * self.multiplicity)
+
+    def phase_two(self, influence: Floats) -> Floats:
+        """Apply the parent's variance; only the estimates of a training fit are used."""
+        return self.parent.phase_two(influence)
+
+    @property
+    def description(self) -> str:
+        """The design in a few words."""
+        return self.parent.description
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Predictions put together from a ``Predictor`` for each fold; ``folds`` is by analysed row."""
+
+    folds: Ints
+    parts: list[Predictor]
+    strata: Ints | None
+
+    def _join(self, of_part: Callable[[Predictor], Floats]) -> Floats:
+        joined = np.empty(len(self.folds))
+        for fold, part in enumerate(self.parts):
+            joined[self.folds == fold] = of_part(part)
+        return joined
+
+    @cached_property
+    def score(self) -> Floats:
+        """The linear predictor, which is comparable only within a fold."""
+        return self._join(lambda part: part.score)
+
+    def linear(self, time: float | None) -> Floats:
+        """Return the log cumulative hazard up to a time, or a binary model's linear predictor."""
+        return self._join(lambda part: part.linear(time))
+
+    def risk(self, time: float | None) -> Floats:
+        """Return the predicted risks."""
+        return self._join(lambda part: part.risk(time))
+
+
+def cross_validate(study: EvaluatedStudy, whole: Predictor, folds: Folds) -> HeldOut:
+    """Fit the model from its formula without each fold, and predict that fold."""
+    model, rows = whole.results.model, study.sample.rows
+    eligible, own_folds, parts = _own_subset(model) & (folds.of_row >= 0), folds.of_row[rows], []
+    for fold in range(folds.count):
+        changes: dict[str, Any] = {"subset": eligible & (folds.of_row != fold)}
+        design = model.design
+        if isinstance(model, WEIGHTED_MODELS) and design and design.unadjusted is not design:
+            share = 1 - 1 / folds.count
+            changes["design"] = TrainingWeights(design, folds.of_subject != fold, share)
+        try:
+            results = model.rebuild(**changes).fit()._results
+            covariates = covariates_of(results, model.frame, rows[own_folds == fold])
+        except ValueError as error:
+            raise ValueError(
+                f"Cross-validation failed without fold {fold + 1} of {folds.count}: {error} If a "
+                "category or stratum is rare, merge it with another."
+            ) from error
+        if results.withheld.any() or not results.converged:
+            study.notes.append(
+                f"The fit without fold {fold + 1} has no finite, converged estimate."
+            )
+        parts.append(Predictor(results, covariates, whole.origin))
+    return HeldOut(own_folds, parts, whole.strata)
+
+
+def _own_subset(model: Any) -> Bools:
+    """Flag the frame's rows that the model's own ``subset`` keeps; it may be empty for the unsampled."""
+    kept = np.ones(len(model.frame), dtype=bool)
+    if model.options["subset"] is not None:
+        column = get_column(model.frame, model.options["subset"], "subset")
+        kept = ~is_missing(column)
+        kept[kept] = as_indicator(column[kept])
+    return kept

@@ -1,0 +1,187 @@
+"""Every measure of one fitted model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import logit
+
+from twophase._inputs.columns import Column
+from twophase._numerics.arrays import Floats
+from twophase._numerics.glm import is_logistic
+from twophase._numerics.measures.risks import Risk, brier, scaled_brier
+from twophase._support.parallel import Seed
+from twophase.designs.base import Design
+from twophase.evaluation import estimators
+from twophase.evaluation.calibration import OWN_DATA, CalibrationCurve, observed_to_expected
+from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate
+from twophase.evaluation.decision import DecisionCurve
+from twophase.evaluation.fits import Predictor, read_fit, unwrap
+from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
+from twophase.evaluation.reading import read_shares
+from twophase.evaluation.results import Measure, MeasureHeading, Measures, label
+from twophase.evaluation.roc import ROCCurve
+from twophase.evaluation.study import EvaluatedStudy
+
+_INTEGRATION_STEPS = 20
+_NEARLY_CERTAIN = 1e-15
+OPTIMISTIC = "The model was fitted to these data, so the measures are optimistic; cv= removes that."
+
+
+class Evaluation(Measures):
+    """The measures of one model. ``evaluation["auc at 5"]`` is one, by its label in the summary.
+
+    The curves take ``at=``, one of the times evaluated, where there were several.
+    """
+
+    def __init__(
+        self,
+        measures: list[Measure],
+        heading: MeasureHeading,
+        study: EvaluatedStudy,
+        predicted: EvaluatedPredictions,
+    ) -> None:
+        super().__init__(measures, heading)
+        self.study, self.predicted = study, predicted
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """Each row's ``score`` and risks, and its ``fold`` if it was held out; indexed like the data."""
+        return self.predicted.to_frame(self.study)
+
+    def roc(self, at: float | None = None) -> ROCCurve:
+        """Return the ROC curve; under cross-validation, the mean of the folds' curves."""
+        return self.predicted.roc(self.study, at)
+
+    def calibration(self, at: float | None = None, *, groups: int = 10) -> CalibrationCurve:
+        """Return the calibration curve."""
+        return self.predicted.calibration(self.study, at, groups)
+
+    def decision_curve(
+        self, at: float | None = None, *, thresholds: Sequence[float] | None = None
+    ) -> DecisionCurve:
+        """Return the decision curve."""
+        return self.predicted.decision_curve(self.study, at, thresholds)
+
+
+def evaluate(
+    fit: Any,
+    times: float | Sequence[float] | None = None,
+    cv: int | None = None,
+    rng: Seed = None,
+    *,
+    fpr: float | Sequence[float] = 0.2,
+    start: float | None = None,
+    censoring: str = "km",
+    data: pd.DataFrame | None = None,
+    design: Design | None = None,
+    id: Column | None = None,
+    subset: Column | None = None,
+) -> Evaluation:
+    """Estimate how well a fitted model predicts in the whole cohort.
+
+    Parameters
+    ----------
+    fit : results
+        A Cox or binomial fit (weighted, sieve or imputed), or a Langholz-Borgan fit.
+    times : float or list of float, optional
+        For a survival model, the times by which the event is predicted. Without them there are
+        only the concordance and the calibration slope.
+    cv : int, optional
+        The number of folds of cross-validation, by subject. Knots, centres, levels, calibrated
+        weights, coefficients and the baseline are all learnt again without each fold.
+    rng : int or Generator, optional
+        The seed of the folds. They do not depend on the order of the rows.
+    fpr : float or list of float
+        The false-positive rates at which to report the true-positive rate.
+    start, censoring
+        As in ``brier_score``.
+    data, design, id, subset
+        Other data to validate the model on, with its own design, as in ``from_formula``.
+
+    Returns
+    -------
+    Evaluation
+        With ``summary()``, ``to_frame()``, ``predictions``, ``roc()``, ``calibration()`` and
+        ``decision_curve()``. The intervals take the predictions as given.
+    """
+    results, fprs = unwrap(fit), read_shares(fpr, "fpr")
+    if data is None and not (design is None and id is None and subset is None):
+        raise ValueError("design=, id= and subset= describe other data: give data= too.")
+    if data is not None and cv is not None:
+        raise ValueError("cv= is for the model's own data; other data needs no cross-validation.")
+    study, whole = read_fit(results, start, censoring, data, design, id, subset)
+    wanted = read_fit_times(study, times)
+    if study.follow_up is not None and wanted:
+        whole.check_follow_up(ranking_time(study, wanted), study.notes)
+    predictor: Predictor | HeldOut = whole
+    if cv is not None:
+        predictor = cross_validate(study, whole, Folds.draw(study, results.model, cv, rng))
+    on_own_data = cv is None and data is None
+    predicted = EvaluatedPredictions.of_fit("Model", study, predictor, wanted, on_own_data)
+    measures = [*_overall(study, predicted, results.model), *_at_times(study, predicted, fprs)]
+    if study.follow_up is not None and wanted:
+        measures.append(_integrated_brier(study, predictor, ranking_time(study, wanted)))
+    notes = [OPTIMISTIC, OWN_DATA] if on_own_data else []
+    if predicted.strata is not None:
+        notes.append(strata_note(study, wanted))
+    facts = {"Model": results.model.formula or results.model.title, **validation(cv, data is None)}
+    return Evaluation(measures, study.heading(facts, *notes), study, predicted)
+
+
+def validation(cv: int | None, own_data: bool) -> dict[str, str]:
+    """Return the summary's line on what the predictions were judged against."""
+    if cv is not None:
+        return {"Validation": f"{cv:g}-fold cross-validation, by subject"}
+    return {"Validation": "none (apparent performance)" if own_data else "other data"}
+
+
+def strata_note(study: EvaluatedStudy, times: list[float | None]) -> str:
+    """Say how a model with several baselines orders the subjects."""
+    return (
+        "Each stratum has its own baseline, so the concordance orders subjects by their risk at "
+        f"{ranking_time(study, times):g}."
+    )
+
+
+def _overall(
+    study: EvaluatedStudy, predicted: EvaluatedPredictions, model: Any
+) -> Iterator[Measure]:
+    for name, estimate in predicted.overall(study):
+        yield study.measure(name, estimate, "logit")
+    score, strata, folds = predicted.score, predicted.strata, predicted.folds
+    if strata is not None:
+        groups = strata if folds is None else strata * (folds.max() + 1) + folds
+        within = estimators.concordance_index(study, score, groups)
+        yield study.measure("concordance_within_strata", within, "logit")
+    if predicted.on_own_data:
+        return
+    if study.follow_up is None and not is_logistic(model.family):
+        score = logit(predicted.risks[None].clip(_NEARLY_CERTAIN, 1 - _NEARLY_CERTAIN))
+    if model.has_offset or set(model.param_names) - {"Intercept"}:
+        yield study.measure("calibration_slope", estimators.slope(study, score, strata, folds))
+    if study.follow_up is None:
+        yield study.measure("calibration_intercept", estimators.calibration_intercept(study, score))
+
+
+def _at_times(
+    study: EvaluatedStudy, predicted: EvaluatedPredictions, fprs: Floats
+) -> Iterator[Measure]:
+    for time, risk in predicted.risks.items():
+        status = study.status(time)
+        for name, estimate in predicted.discrimination(study, time, status, fprs):
+            yield study.measure(name, estimate, "logit")
+        yield study.measure(label("brier", time), brier(status, Risk(risk)), "log")
+        yield study.measure(label("scaled_brier", time), scaled_brier(status, Risk(risk)))
+        if not predicted.on_own_data:
+            yield observed_to_expected(study, status, risk, time)
+
+
+def _integrated_brier(study: EvaluatedStudy, predictor: Predictor | HeldOut, end: float) -> Measure:
+    grid = np.linspace(study.origin, end, _INTEGRATION_STEPS + 1)[1:].tolist()
+    scores = (brier(study.status(time), Risk(predictor.risk(time))) for time in grid)
+    mean = estimators.integrate(scores, grid, study.origin) if end > study.origin else next(scores)
+    return study.measure(label("integrated_brier", end), mean, "log")
