@@ -130,7 +130,7 @@ def test_derivatives_match_differences(transition, latent, corrected, columns, l
     assert_allclose(scores, np.transpose(by_subject) / 2e-5, atol=1e-6)
     assert_allclose(point.score, [(up.value - down.value) / 2e-5 for up, down in pairs], atol=1e-5)
     information = [(down.score - up.score) / 2e-5 for up, down in pairs]
-    assert_allclose(likelihood.information(point, grid), information, atol=5e-4)
+    assert_allclose(likelihood.information(point), information, atol=5e-4)
 
 
 def test_a_subject_does_not_depend_on_the_others_in_its_block():

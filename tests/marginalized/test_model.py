@@ -238,9 +238,10 @@ def test_a_zero_probability_can_leave_parameters_unidentified():
 
 
 def test_two_visits_identify_only_one_kind_of_dependence():
-    with pytest.warns(tp.IdentificationWarning, match="two visits"):
-        fit = model(cohort().query("visit < 2"), formula="y ~ snp").fit()
-    assert fit.bse.isna().tolist() == [False, False, True, True]
+    pairs = model(cohort().query("visit < 2"), formula="y ~ snp")
+    with pytest.raises(ValueError, match="Set transition=None or latent=None"):
+        pairs.fit()
+    assert pairs.rebuild(latent=None).fit().bse.notna().all()
 
 
 def test_no_convergence():

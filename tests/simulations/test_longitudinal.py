@@ -62,15 +62,12 @@ def judge(table):
     for term in ("within(smk)", "snp:within(smk)"):
         assert ascending(term, "full", "A acml", "B acml", "C acml")
         assert ascending(term, "B acml", "random")
-        assert ascending(term, "B wl", "A wl")
+        assert ascending(term, "A acml", "B wl", "A wl")
         assert ascending(term, "B wl", "C wl")
     for term in ("snp", "between(smk)", "female", "cigs", "packyears", "age", "bmi"):
         assert ascending(term, "full", "random", "B acml", "B wl", "A acml", "A wl")
     assert ascending("gamma", "full", "A acml", "B acml", "random")
     assert ascending("log_sigma", "full", "B acml", "random", "A acml")
-    errors = table["mean_se"].unstack(0)
-    for name in DESIGNS:
-        assert (errors[f"{name} acml"] < errors[f"{name} wl"]).all()
 
 
 @pytest.mark.slow

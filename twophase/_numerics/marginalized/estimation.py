@@ -18,6 +18,7 @@ _START_SIGMA = 1.5
 _VANISHING_SIGMA = 0.1
 _LOG_OF_ZERO = -20.0
 _MAX_STEP = 1.0
+_SAME_GRID = 0.02
 _FAR_DECREMENT = 20.0
 _SEARCH_DECREMENT = 1e-5
 _FINAL_DECREMENT = 1e-9
@@ -151,9 +152,9 @@ def information_at(likelihood: Likelihood, params: Floats, level: int) -> Floats
     """Return minus the Hessian, whatever the scale of the columns."""
     regressors, basis = _orthonormalize(likelihood.regressors)
     scaled = Likelihood(likelihood.response, regressors, likelihood.weights, likelihood.sampling)
-    inverse, grid = np.linalg.inv(basis), Quadrature(level)
-    point = scaled.evaluate(inverse @ params, grid)
-    return np.asarray(inverse.T @ scaled.information(point, grid) @ inverse)
+    inverse = np.linalg.inv(basis)
+    point = scaled.evaluate(inverse @ params, Quadrature(level))
+    return np.asarray(inverse.T @ scaled.information(point) @ inverse)
 
 
 class _Curvature:
@@ -189,7 +190,7 @@ class _Search:
         point = self._climb(start, quadrature, tol, None)
         rounds = 0
         while True:
-            information = self.likelihood.information(point, quadrature)
+            information = self.likelihood.information(point)
             curvature = _Curvature(information, _FLAT * len(self.likelihood.weights))
             step = curvature.inverse @ point.score
             if np.abs(step).max() < _NEAR and curvature.is_maximum(point.score):
@@ -203,9 +204,14 @@ class _Search:
         self, start: Floats, quadrature: Quadrature, tol: float, information: Floats | None
     ) -> Evaluation:
         self._information, self._previous = information, None
+        latent = self.likelihood.regressors.parts[2]
 
         def objective(params: Floats) -> _Trial:
-            point = self.likelihood.evaluate(params, quadrature)
+            # The value jumps where the grid changes, and a jump can be more than a short step gains.
+            last, grid = self._previous, quadrature
+            if last is not None and np.abs(params - last.params)[latent].sum() < _SAME_GRID:
+                grid = last.quadrature
+            point = self.likelihood.evaluate(params, grid)
             return _Trial(point.value, point.score, point, self)
 
         maximum = maximize(

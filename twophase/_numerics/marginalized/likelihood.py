@@ -70,9 +70,11 @@ class Evaluation:
     """The weighted log-likelihood at ``params``, and what it was summed from.
 
     ``derivatives`` (3-by-r) are unweighted, in each row's eta, gamma and log sigma.
+    ``quadrature`` is frozen at the grid that was used.
     """
 
     params: Floats
+    quadrature: Quadrature
     predictors: Predictors
     contributions: Contributions
     derivatives: Floats
@@ -119,6 +121,8 @@ class Likelihood:
         return self._evaluate(params, self.regressors.predictors(params), quadrature)
 
     def _evaluate(self, params: Floats, at: Predictors, quadrature: Quadrature) -> Evaluation:
+        if at.sigma is not None and quadrature.sigma is None:
+            quadrature = Quadrature(quadrature.level, sigma=float(at.sigma.max()))
         with np.errstate(all="ignore"):  # far nodes overflow and underflow, to no effect
             np.setbufsize(_BUFFER_SIZE)
             terms = self.series.contributions(self.response, at, quadrature, self.sampling)
@@ -134,7 +138,7 @@ class Likelihood:
             [row @ matrix for row, matrix in zip(weighted, self.regressors.matrices, strict=True)]
         )
         value = float(self.weights @ self.subject_loglikes(terms))
-        return Evaluation(params, at, terms, derivatives, value, score)
+        return Evaluation(params, quadrature, at, terms, derivatives, value, score)
 
     def subject_scores(self, derivatives: Floats) -> Floats:
         """Turn derivatives by row (3-by-r) into each subject's unweighted score (n-by-p)."""
@@ -150,15 +154,13 @@ class Likelihood:
         scores = self.subject_scores(point.derivatives)
         return np.asarray((scores.T * self.weights) @ scores)
 
-    def information(self, point: Evaluation, quadrature: Quadrature) -> Floats:
+    def information(self, point: Evaluation) -> Floats:
         """Return minus the Hessian, by differencing the score on the grid that gave ``point``.
 
         Columns should have about unit spread. Where series are shorter than beta, moving every
         subject's j-th eta at once gives all of beta's rows in fewer evaluations.
         """
-        at = point.predictors
-        if at.sigma is not None and quadrature.sigma is None:
-            quadrature = Quadrature(quadrature.level, sigma=float(at.sigma.max()))
+        at, quadrature = point.predictors, point.quadrature
         regressors, size = self.regressors, len(point.params)
         beta = regressors.parts[0]
         hessian = np.zeros((size, size))

@@ -91,7 +91,7 @@ class MarginalizedCandidates(CandidateLikelihood):
                 weighted = Likelihood(own.response, own.regressors, weights[number])
                 weighted.series = own.series
                 point = replace(at, score=scores[:, number] @ weights[number])
-                matrix += weighted.information(point, self._grid)
+                matrix += weighted.information(point)
             return matrix
 
         loglike = np.array([at.contributions.loglike for _, at in points])

@@ -352,6 +352,11 @@ class MarginalizedTransition(Model):
             raise ValueError("A fit needs a response left of the ~; this model can only simulate.")
         if self.endog.min() == self.endog.max():
             raise ValueError(f"{self.outcome!r} is {self.endog[0]:g} in every row analysed.")
+        if self.visits.counts.max() == 2 and all(self.widths[1:]):
+            raise ValueError(
+                "Two visits have one association, and cannot tell a transition from a random "
+                "intercept. Set transition=None or latent=None."
+            )
         self._check_rank()
         found = estimate(self.likelihood, start, maxiter=maxiter, level=self.grid_level)
         return MarginalizedSolution(self, found)

@@ -28,10 +28,7 @@ class MarginalizedSolution(Solution):
         self.found = found
         self.converged, self.iterations = found.converged, found.iterations
         _, transition, latent = model.regressors.parts
-        # A pair of responses has one association, which either kind of dependence can supply.
-        self._only_pairs = model.visits.counts.max() == 2 and all(model.widths[1:])
-        self.unidentified = found.unidentified.copy()
-        self.unidentified[transition.start :] |= self._only_pairs
+        self.unidentified = found.unidentified
         self.diverging = found.diverging | self.unidentified
         self.separated = self.diverging & ~self.unidentified
         self._at_limit = np.zeros_like(self.separated)
@@ -88,18 +85,12 @@ class MarginalizedSolution(Solution):
 
     def _why_unidentified(self) -> str:
         sampling = self.model.likelihood.sampling
-        causes = []
+        cause = "too few subjects have the visits that it needs"
         if sampling is not None and (sampling == 0).any():
-            causes.append("a response pattern had no chance of selection")
-        if self._only_pairs:
-            causes.append(
-                "two visits cannot tell a transition from a random intercept (set transition=None "
-                "or latent=None)"
-            )
+            cause = "a response pattern had no chance of selection"
         return (
-            f"The data cannot identify {self._names(self.unidentified)}: "
-            f"{', and '.join(causes) or 'too few subjects have the visits that it needs'}. Such "
-            "an estimate is arbitrary, and its standard error, interval and p-value are withheld."
+            f"The data cannot identify {self._names(self.unidentified)}: {cause}. Such an estimate "
+            "is arbitrary, and its standard error, interval and p-value are withheld."
         )
 
     def _where_sigma_is(self) -> str:
