@@ -168,12 +168,13 @@ def _text_message(name: Hashable, groups: Groups, advice: str) -> str:
     return f"{name!r} arrived as text, and is not a number in {rows} ({some(values)}); {advice}."
 
 
-def refuse_numbers_as_text(name: Hashable, groups: Groups) -> None:
-    """Refuse to make categories of text that is mostly numbers."""
+def refuse_numbers_as_text(name: Hashable, groups: Groups, remedy: str | None = None) -> None:
+    """Refuse to make categories of text that is mostly numbers; ``remedy`` says how to ask for them."""
     numeric = np.array([bool(_TYPED_NUMBER.fullmatch(str(label))) for label in groups.labels])
     counts = groups.counts()
     if numeric.any() and (numeric.mean() >= 0.5 or counts[numeric].sum() >= counts.sum() / 2):
-        advice = f"convert it to numbers, or write C({name}) if it is a category"
+        remedy = remedy or f"write C({name})"
+        advice = f"convert it to numbers, or {remedy} if it is a category"
         raise ValueError(_text_message(name, groups, advice))
 
 
