@@ -17,7 +17,7 @@ from twophase._support.report import format_number, format_pvalue
 from twophase.designs.base import Design
 from twophase.evaluation.comparison import Comparison, Resampling
 from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate
-from twophase.evaluation.evaluate import strata_note, validation
+from twophase.evaluation.evaluate import CENSORING_NOTE, strata_note, validation
 from twophase.evaluation.fits import WEIGHTED_MODELS, Predictor, read_fit, unwrap
 from twophase.evaluation.nesting import AddedTermsTest, added_terms_test, same_values
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
@@ -160,7 +160,7 @@ def added_value(
         facts = {n: m.formula or m.title for n, m in zip(_NAMES, models, strict=True)}
         facts |= validation(cv, data is None)
         test = added_terms_test(*whole) if data is None else None
-        fitted = whole if data is None and cv is None else None
+        fitted = whole if data is None else None
     else:
         if data is None:
             raise TypeError("base and extended must be two fits, or two columns of data=.")
@@ -193,9 +193,9 @@ def added_value(
     )
     changes = comparison.changes(study, pair, fitted)
     measures = [study.measure(name, change.difference) for name, change in changes.items()]
-    notes = _notes(study, comparison, pair, test, fitted is not None, data is not None)
+    notes = _notes(study, comparison, pair, test, data is not None)
     if method == "bootstrap":
-        _require_refits(fitted or [], needs_baseline=bool(wanted) and study.follow_up is not None)
+        _require_refits(fitted or [])
         errors = Resampling(study, comparison, pair, fitted).errors(
             replicates, rng, n_jobs, progress
         )
@@ -210,7 +210,7 @@ def added_value(
             ]
             notes.append(
                 "The errors of the IDI and NRI are withheld, since they depend on how these models "
-                "were estimated. cv= gives them."
+                "were estimated. Weighted CoxPH and GLM fits with finite estimates have them."
             )
     if test is not None and test.df:
         result = f"{test.distribution} = {format_number(test.statistic)} on {test.df} df"
@@ -228,7 +228,7 @@ def _read_fits(base: Any, extended: Any, *where: Any) -> tuple[EvaluatedStudy, l
     ):
         raise ValueError(
             "The two fits have different designs. Fit both with the same design=, even if the base "
-            "model's covariates are known for everyone."
+            "model's covariates are known for everyone; after rake, that is the raked fit's design."
         )
     if not (
         same_values(ours.rows, theirs.rows)
@@ -287,7 +287,7 @@ def _of_column(
     )
 
 
-def _require_refits(fitted: list[Predictor], needs_baseline: bool) -> None:
+def _require_refits(fitted: list[Predictor]) -> None:
     for each in fitted:
         if not isinstance(each.results.model, WEIGHTED_MODELS):
             raise ValueError(
@@ -301,7 +301,6 @@ def _notes(
     comparison: Comparison,
     pair: list[EvaluatedPredictions],
     test: AddedTermsTest | None,
-    apparent: bool,
     fixed: bool,
 ) -> list[str]:
     if test is not None and test.df:
@@ -323,7 +322,7 @@ def _notes(
             "if each has an effect that the other lacks. For 'the marker adds nothing', use the "
             "Wald test of its coefficients in a model that has both."
         ]
-    if apparent:
+    if pair[0].on_own_data:
         notes.append("Both were fitted to these data, which favours the larger; cv= removes that.")
     if pair[0].risks:
         cuts = comparison.categories
@@ -333,4 +332,6 @@ def _notes(
         notes.append(f"A better model has a lower Brier score. The NRI {kind}.")
     if any(each.strata is not None for each in pair):
         notes.append(strata_note(study, list(comparison.thresholds)))
+    if study.censoring is not None:
+        notes.append(CENSORING_NOTE)
     return notes

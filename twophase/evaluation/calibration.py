@@ -96,7 +96,7 @@ class CalibrationCurve(Stored):
 
     @property
     def _certain(self) -> str | None:
-        count = np.count_nonzero((self.risk <= 0) | (self.risk >= 1))
+        count = int(((self.risk <= 0) | (self.risk >= 1)).sum())
         message = f"{self.name} is exactly 0 or 1 in {counted(count, 'row')}, so there is no slope."
         return message if count else None
 

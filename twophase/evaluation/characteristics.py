@@ -30,6 +30,7 @@ from twophase._support.report import Contents, Report
 from twophase._support.storage import Stored
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample
+from twophase.evaluation.study import standard_error
 
 MAX_LEVELS = 100
 OVERALL = "Overall"
@@ -190,10 +191,9 @@ def _statistics(sample: Sample, values: Floats, weights: Floats, is_number: bool
     if not used.any():
         return [0, 0.0, *[np.nan] * 6]
     mean = weighted_mean(values, weights)
-    influence = sample.by_subject((mean.influence * used)[:, None])
-    error = np.sqrt(max(influence[:, 0] @ sample.both_phases(influence)[:, 0], 0.0))
+    error = standard_error(sample, sample.by_subject((mean.influence * used)[:, None]))
     if not is_number:
-        return [int(used @ values), weights @ values, mean.value, error, *[np.nan] * 4]
+        return [int(used @ values), float(weights @ values), mean.value, error, *[np.nan] * 4]
     size = int(used.sum())
     squares = weights @ (values - mean.value) ** 2 / total
     sd = np.sqrt(squares * size / (size - 1)) if size > 1 else np.nan

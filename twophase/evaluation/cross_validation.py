@@ -40,7 +40,7 @@ class Folds:
         kinds = np.zeros(sample.count, dtype=np.intp)
         kinds[sample.subjects] = 1
         kinds[sample.subjects[study.event]] = 2
-        cases = np.count_nonzero(kinds == 2)
+        cases = int((kinds == 2).sum())
         if count > cases // 2:
             raise ValueError(
                 f"cv={count} is too many folds for {counted(cases, 'case')}: measures are taken "

@@ -49,7 +49,8 @@ class DecisionCurve(Stored):
             return cls(study, name, risk, at, read_shares(thresholds, "thresholds"))
         top = min(float(weighted_quantiles(risk, study.weights, 0.99)), 0.98)
         step = next(step for step in _STEPS if step * _MOST_THRESHOLDS >= top)
-        return cls(study, name, risk, at, np.round(step * np.arange(1, top // step + 2), 4))
+        multiples = range(1, int(top // step) + 2)
+        return cls(study, name, risk, at, np.array([round(step * k, 4) for k in multiples]))
 
     def __repr__(self) -> str:
         return str(self.summary())

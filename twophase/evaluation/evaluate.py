@@ -19,7 +19,7 @@ from twophase.evaluation import estimators
 from twophase.evaluation.calibration import OWN_DATA, CalibrationCurve, observed_to_expected
 from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate
 from twophase.evaluation.decision import DecisionCurve
-from twophase.evaluation.fits import Predictor, read_fit, unwrap
+from twophase.evaluation.fits import Predictor, family_of, read_fit, unwrap
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
 from twophase.evaluation.reading import read_shares
 from twophase.evaluation.results import Measure, MeasureHeading, Measures, label
@@ -29,6 +29,7 @@ from twophase.evaluation.study import EvaluatedStudy
 _INTEGRATION_STEPS = 20
 _NEARLY_CERTAIN = 1e-15
 OPTIMISTIC = "The model was fitted to these data, so the measures are optimistic; cv= removes that."
+CENSORING_NOTE = "The concordances do not use the censoring model."
 
 
 class Evaluation(Measures):
@@ -122,12 +123,14 @@ def evaluate(
         predictor = cross_validate(study, whole, Folds.draw(study, results.model, cv, rng))
     on_own_data = cv is None and data is None
     predicted = EvaluatedPredictions.of_fit("Model", study, predictor, wanted, on_own_data)
-    measures = [*_overall(study, predicted, results.model), *_at_times(study, predicted, fprs)]
+    measures = [*_overall(study, predicted, whole), *_at_times(study, predicted, fprs)]
     if study.follow_up is not None and wanted:
         measures.append(_integrated_brier(study, predictor, ranking_time(study, wanted)))
     notes = [OPTIMISTIC, OWN_DATA] if on_own_data else []
     if predicted.strata is not None:
         notes.append(strata_note(study, wanted))
+    if study.censoring is not None:
+        notes.append(CENSORING_NOTE)
     facts = {"Model": results.model.formula or results.model.title, **validation(cv, data is None)}
     return Evaluation(measures, study.heading(facts, *notes), study, predicted)
 
@@ -148,7 +151,7 @@ def strata_note(study: EvaluatedStudy, times: list[float | None]) -> str:
 
 
 def _overall(
-    study: EvaluatedStudy, predicted: EvaluatedPredictions, model: Any
+    study: EvaluatedStudy, predicted: EvaluatedPredictions, whole: Predictor
 ) -> Iterator[Measure]:
     for name, estimate in predicted.overall(study):
         yield study.measure(name, estimate, "logit")
@@ -159,9 +162,9 @@ def _overall(
         yield study.measure("concordance_within_strata", within, "logit")
     if predicted.on_own_data:
         return
-    if study.follow_up is None and not is_logistic(model.family):
+    if study.follow_up is None and not is_logistic(family_of(whole.results.model)):
         score = logit(predicted.risks[None].clip(_NEARLY_CERTAIN, 1 - _NEARLY_CERTAIN))
-    if model.has_offset or set(model.param_names) - {"Intercept"}:
+    if np.ptp(whole.score) > 0:
         yield study.measure("calibration_slope", estimators.slope(study, score, strata, folds))
     if study.follow_up is None:
         yield study.measure("calibration_intercept", estimators.calibration_intercept(study, score))

@@ -41,13 +41,18 @@ def unwrap(fit: Any, name: str = "fit") -> Any:
             "predictions from another source, use concordance, brier_score, roc or calibration."
         )
     model = results.model
-    if not (is_survival(results) or isinstance(getattr(model, "family", None), families.Binomial)):
+    if not (is_survival(results) or isinstance(family_of(model), families.Binomial)):
         raise ValueError(
             f"This fit ({model.title}) does not predict a subject's risk of an event. Valid are Cox "
             "and binomial models, weighted, sieve or imputed, and ConditionalLogit with a Surv() "
             "formula and a NestedCaseControl design."
         )
     return results
+
+
+def family_of(model: Any) -> Any:
+    """Return the family of a generalized linear model of any kind, and None for other models."""
+    return getattr(getattr(model, "kind", None), "family", None)
 
 
 def is_survival(results: Any) -> bool:
@@ -106,8 +111,9 @@ class Predictor:
     def _periods(self, time: float) -> tuple[Floats, Floats, Ints | None]:
         """Return the start, end and number of a period for each stratum."""
         groups = self.covariates.strata
-        count = 1 if groups is None else len(groups)
-        return np.full(count, self.origin), np.full(count, time), groups and np.arange(count)
+        numbers = None if groups is None else np.arange(len(groups))
+        count = 1 if numbers is None else len(numbers)
+        return np.full(count, self.origin), np.full(count, time), numbers
 
     def _by_row(self, of_strata: Any) -> Any:
         groups = self.covariates.strata
@@ -117,8 +123,8 @@ class Predictor:
 
     def linear(self, time: float | None) -> Floats:
         """Return the log cumulative hazard up to a time, or a binary model's linear predictor."""
-        if time is None:
-            return self.score
+        if time is None:  # under some links the risk falls as the linear predictor rises
+            return self.score * np.sign(family_of(self.results.model).link.deriv(0.5))
         baseline = self.baseline
         log_hazard = np.maximum(
             baseline.log_hazard(baseline.windows(*self._periods(time))), _NO_HAZARD
@@ -131,7 +137,7 @@ class Predictor:
         """Return the predicted risks."""
         with np.errstate(over="ignore"):
             if time is None:
-                return self.results.model.family.link.inverse(self.score).clip(0.0, 1.0)
+                return family_of(self.results.model).link.inverse(self.score).clip(0.0, 1.0)
             return -np.expm1(-np.exp(self.linear(time)))
 
     def check_follow_up(self, time: float, notes: list[str]) -> None:

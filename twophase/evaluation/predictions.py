@@ -56,13 +56,14 @@ class EvaluatedPredictions(Stored):
     ) -> EvaluatedPredictions:
         """Take a fit's predictions."""
         score, strata = predictor.score, predictor.strata
-        for time in times:
-            study.require_one_prediction(predictor.linear(time), "The model's prediction")
+        linear = {time: predictor.linear(time) for time in times}
+        for values in linear.values():
+            study.require_one_prediction(values, "The model's prediction")
         return cls(
             name,
             score,
             score if strata is None else predictor.linear(ranking_time(study, times)),
-            {time: predictor.linear(time) for time in times},
+            linear,
             {time: predictor.risk(time) for time in times},
             predictor.folds if isinstance(predictor, HeldOut) else None,
             strata,

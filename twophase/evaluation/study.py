@@ -12,7 +12,7 @@ from twophase._inputs.times import FollowUp, requested_times, rounding_margin
 from twophase._numerics.arrays import Bools, Floats, group_representatives
 from twophase._numerics.measures.censoring import CensoringModel
 from twophase._numerics.measures.linearized import Linearized
-from twophase._numerics.measures.status import ProductLimit, Status, Window
+from twophase._numerics.measures.status import ProductLimit, Status, Window, Windows
 from twophase._numerics.newton import maximize
 from twophase._numerics.partial_likelihood import PartialLikelihood
 from twophase._numerics.risk_sets import RiskSets
@@ -141,8 +141,11 @@ class EvaluatedStudy(Stored):
 
     def window(self, time: float) -> Window:
         """Place the rows in the period from ``origin`` to a time."""
-        rows = self.times
-        return Window.build(rows.entry, rows.exit, rows.event, self.opening, self.snap(time))
+        return self._windows.until(self.snap(time))
+
+    @cached_property
+    def _windows(self) -> Windows:
+        return Windows(self.times.entry, self.times.exit, self.event, self.opening)
 
     def status(self, time: float | None) -> Status:
         """Return what is known of each row's outcome at a time, and how much the row counts for."""
@@ -241,6 +244,10 @@ class EvaluatedStudy(Stored):
         """Give an estimate the design's standard error."""
         sample = self.sample
         influence = sample.by_subject(estimate.influence[:, None])
-        variance = np.maximum(influence[:, 0] @ sample.both_phases(influence)[:, 0], 0.0)
-        value, error = float(estimate.value), float(np.sqrt(variance))
+        value, error = float(estimate.value), standard_error(sample, influence)
         return Measure(name, value, error, scale, influence[:, 0], sample.design, self.heading())
+
+
+def standard_error(sample: Sample, influence: Floats) -> float:
+    """Return the error over both phases, given one column of influence values by subject."""
+    return float(np.sqrt(np.maximum(influence[:, 0] @ sample.both_phases(influence)[:, 0], 0.0)))

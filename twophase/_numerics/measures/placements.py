@@ -37,7 +37,7 @@ class Placements:
         return group_sums(self.groups, values, self.groups.max() + 1)[self.groups]
 
     def _place(self, mass: Floats, totals: Floats) -> tuple[Floats, Floats]:
-        tied = np.bincount(self.ranks, mass)
+        tied = group_sums(self.ranks, mass, self.ranks.max() + 1)
         ends = np.cumsum(np.bincount(self.groups, mass))[self.groups]
         above = ends - np.cumsum(tied)[self.ranks]
         return _ratio(above, totals).clip(0, 1), _ratio(tied[self.ranks], totals)

@@ -9,7 +9,6 @@ import numpy as np
 
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.measures.linearized import Linearized
-from twophase._numerics.measures.ranks import weighted_quantiles
 from twophase._numerics.measures.status import Status
 
 _SAME = 1e-12  # risks that differ by rounding alone have not moved
@@ -46,12 +45,12 @@ def scaled_brier(status: Status, risk: Risk) -> Linearized:
 
 
 def net_benefit(status: Status, risk: Risk, threshold: float) -> Linearized:
-    """Return the true positives less the weighted false ones, treating from ``threshold`` up."""
+    """Return the true positives less the weighted false ones, treating from ``threshold`` up.
+
+    Treating someone whose risk is the threshold is worth nothing, so the fit's error does not count.
+    """
     worth = np.where(status.is_case, 1.0, -threshold / (1 - threshold))
-    estimate = status.mean(worth * (risk.values >= threshold))
-    return risk.move(
-        estimate, lambda: status.mass * worth * _step_slope(risk.values, threshold, status.mass)
-    )
+    return status.mean(worth * (risk.values >= threshold))
 
 
 def mean_risk(status: Status, risk: Risk, among: Bools) -> Linearized:
@@ -85,11 +84,12 @@ def net_moved_up(
         if cuts is None:
             scale = np.maximum(own * (1 - own), _SAME)  # on the logit, changes are of one size
             change = (own - other) / np.maximum((scale + other * (1 - other)) / 2, _SAME)
-            return 2 * mass * _step_slope(change, 0.0, mass) / scale
+            return 2 * mass * _step_slope(change, 0.0, _width(status, change, mass)) / scale
         # Crossing a cut matters only if the other risk is in a category next to it.
         category = np.searchsorted(cuts, other, side="right")
         slopes = [
-            _step_slope(own, cut, mass) * ((category == k) | (category == k + 1))
+            _step_slope(own, cut, _width(status, own, mass, cut * (1 - cut)))
+            * ((category == k) | (category == k + 1))
             for k, cut in enumerate(cuts)
         ]
         return mass * np.sum(slopes, axis=0)
@@ -99,10 +99,21 @@ def net_moved_up(
     return total / status.mean(among)
 
 
-def _step_slope(values: Floats, cut: float, mass: Floats) -> Floats:
-    """Return the slope of a step at ``cut``, smoothed by a normal kernel of Silverman's width."""
-    lower, upper = weighted_quantiles(values, mass, [0.25, 0.75])
-    width = 0.9 * (upper - lower) / 1.34 * (mass.sum() ** 2 / (mass @ mass)) ** -0.2
+def _step_slope(values: Floats, cut: float, width: float) -> Floats:
+    """Return the slope of a step at ``cut``, smoothed by a normal kernel."""
     if width <= _SAME:
         return np.zeros(len(values))
     return np.exp(-0.5 * ((values - cut) / width) ** 2) / (width * np.sqrt(2 * np.pi))
+
+
+def _width(status: Status, values: Floats, mass: Floats, per_logit: float = 1.0) -> float:
+    """Return about how far refitting moves a prediction, or Silverman's width if that is less.
+
+    A wider kernel would reach across the gap between the two groups of a binary marker, and count
+    subjects as crossing a cut that they are nowhere near.
+    """
+    shares = mass / mass.sum()
+    spread = np.sqrt(shares @ (values - shares @ values) ** 2)
+    cases = int(status.is_case.sum())
+    moved = per_logit / np.sqrt(max(min(cases, len(values) - cases), 1))
+    return float(min(moved, 0.9 * spread * (shares @ shares) ** 0.2))

@@ -65,26 +65,33 @@ class Window:
     slot: Ints
     ends_follow_up: bool
 
-    @classmethod
-    def build(
-        cls, entry: Floats | None, exit: Floats, event: Bools, start: float, stop: float
-    ) -> Window:
-        """Place the rows. A negative ``start`` lets an event at time 0 count."""
-        is_case = event & (exit > start) & (exit <= stop)
-        times = np.unique(exit[is_case])
-        count, ends_follow_up = len(times), bool(exit.max() <= stop)
-        outlasts = (exit == stop) & ~event if ends_follow_up else exit > stop
-        last = np.searchsorted(times, exit, side="right") + outlasts
-        first = np.zeros_like(last)
-        if entry is not None:
-            first = np.searchsorted(times, entry, side="right") + (entry > stop)
-        slot = np.where(is_case | (outlasts & (first <= count)), last - 1, count + 1)
-        return cls(start, stop, times, Intervals(first, last, count + 1), slot, ends_follow_up)
-
     @property
     def is_case(self) -> Bools:
         """Whether each row ends in an event in the period."""
         return self.slot < len(self.times)
+
+
+class Windows:
+    """The periods that open at ``start``. A negative ``start`` lets an event at time 0 count."""
+
+    def __init__(self, entry: Floats | None, exit: Floats, event: Bools, start: float) -> None:
+        self.entry, self.exit, self.event, self.start = entry, exit, event & (exit > start), start
+        self.times = np.unique(exit[self.event])
+        self.by_exit = np.searchsorted(self.times, exit, side="right")
+        self.by_entry = None if entry is None else np.searchsorted(self.times, entry, side="right")
+
+    def until(self, stop: float) -> Window:
+        """Place the rows in the period that ends at ``stop``."""
+        exit, count = self.exit, int(np.searchsorted(self.times, stop, side="right"))
+        ends_follow_up = bool(exit.max() <= stop)
+        outlasts = (exit == stop) & ~self.event if ends_follow_up else exit > stop
+        last = np.minimum(self.by_exit, count) + outlasts
+        first = np.zeros_like(last)
+        if self.entry is not None and self.by_entry is not None:
+            first = np.minimum(self.by_entry, count) + (self.entry > stop)
+        known = (self.event & (exit <= stop)) | (outlasts & (first <= count))
+        slot, cover = np.where(known, last - 1, count + 1), Intervals(first, last, count + 1)
+        return Window(self.start, stop, self.times[:count], cover, slot, ends_follow_up)
 
 
 class Cover(Protocol):
