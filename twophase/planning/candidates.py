@@ -59,9 +59,10 @@ class Candidates:
                 "patterns 1:14:1": (partial(self.patterns, (1, 14, 1)), by_pattern),
                 "optimal allocation": (self.optimal_patterns, by_pattern),
             }
+        matched = ("conditional", *weighted) if self.model.can_match else weighted
         survival = {
             "case-cohort": (self.case_cohort, weighted),
-            "nested case-control": (self.nested, ("conditional", *weighted)),
+            "nested case-control": (self.nested, matched),
         }
         return {
             "random": (self.random, weighted),
@@ -126,19 +127,13 @@ class Candidates:
         *entry, time = self.times
         luck = subjects.uniforms(replicate_rng(self.entropy, 0))
 
+        match = self.model.strata if self.model.can_match else None
+        draw = partial(self._draw, NestedCaseControl, time, self.event, *entry, match=match)
+
         def draw_with(ratio: float) -> Draw:
             if ratio <= 1:
-                return self._draw(
-                    NestedCaseControl,
-                    time,
-                    self.event,
-                    *entry,
-                    cases=max(2, round(ratio * self.cases)),
-                )
-            controls = subjects.expand(np.floor(ratio + luck), 1.0, "controls")
-            return self._draw(
-                NestedCaseControl, time, self.event, *entry, controls_per_case=controls
-            )
+                return draw(cases=max(2, round(ratio * self.cases)))
+            return draw(controls_per_case=subjects.expand(np.floor(ratio + luck), 1.0, "controls"))
 
         def excess(ratio: float) -> float:
             with warnings.catch_warnings():

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.columns import Column, as_list
-from twophase._support.messages import check_alpha, check_choice, check_count
+from twophase._inputs.columns import Column
+from twophase._support.messages import check_alpha, check_choice, check_count, counted
 from twophase._support.parallel import Seed, check_replicates, draw_entropy
 from twophase._support.warnings import TwoPhaseWarning, warn
 from twophase.designs.base import Design
@@ -19,7 +19,7 @@ from twophase.planning.comparison import DesignComparison
 from twophase.planning.marker import AssumedMarker, MarkerGivenCohort
 from twophase.planning.planned_model import PlannedModel, plan_model
 from twophase.planning.search import find_budgets
-from twophase.planning.trial import ESTIMATORS, FULL_COHORT, Analyst, Pair, Trial
+from twophase.planning.trial import ESTIMATORS, FULL_COHORT, Analyst, Figures, Pair, Trial
 
 OwnDesign = Callable[[pd.DataFrame, int, np.random.Generator], Design]
 _DEFAULT_ESTIMATORS = ("weighted", "conditional", "sieve", "ACML")
@@ -96,51 +96,59 @@ def compare_designs(
     replicates, generator = check_replicates("replicates", replicates), np.random.default_rng(rng)
     model = plan_model(data, formula, marker.name, marker.effect, id, visit, options)
     term, size = _read_term(model, term), len(model.subjects)
-    if budget is not None and check_count("budget", budget, SMALLEST_BUDGET) > size:
-        raise ValueError(f"budget is {budget:,}, but the cohort has {size:,} subjects.")
+    if budget is not None:
+        budget = check_count("budget", budget, SMALLEST_BUDGET)
+        if budget > size:
+            raise ValueError(f"budget is {budget:,}, but the cohort has {size:,} subjects.")
     markers = MarkerGivenCohort(marker, model, generator)
     candidates = Candidates(markers, term, generator)
     makers, pairs = _choose(candidates, designs, estimators, own_designs or {}, budget or size // 2)
     analyst = Analyst(model, list(marker.correlation))
     trial = Trial(markers, analyst, makers, term, alpha, draw_entropy(generator), n_jobs, progress)
 
-    smallest = {pair: candidates.smallest_budget(pair.design) for pair in pairs}
-    notes = [
-        f"{name!r} is left out: it takes every case, and so needs at least {fewest:,} assays."
-        for name, fewest in {
-            pair.design: n for pair, n in smallest.items() if n > (budget or size)
-        }.items()
-    ]
-    smallest = {pair: fewest for pair, fewest in smallest.items() if fewest <= (budget or size)}
-    if not smallest:
-        raise ValueError(" ".join([*notes, "Try 'case-control', which samples the cases."]))
-    found = trial.run(
-        {FULL_COHORT: size, **dict.fromkeys(smallest if budget else (), int(budget or 0))},
-        replicates,
-    )
+    smallest, notes = _affordable(candidates, pairs, budget or size)
+    budgets = dict.fromkeys(smallest, budget) if budget else {}
+    found = trial.run({FULL_COHORT: size, **budgets}, replicates)
     full = found.pop(FULL_COHORT)
     notes += _check_full_cohort(trial, full, None if budget else power)
     if budget is None:
-        found = find_budgets(trial, smallest, full["se"][0], power, replicates)
-    for figures in (*found.values(), full):
-        notes += figures["notes"]
-    troubled = [str(pair) for pair, figures in found.items() if figures["failed"]]
+        found = find_budgets(trial, smallest, full.se[0], power, replicates)
+    notes += [note for figures in (*found.values(), full) for note in figures.notes]
+    troubled = [str(pair) for pair, figures in found.items() if figures.failed]
     if troubled:
         warn(
             TwoPhaseWarning,
             "Some replicates failed, and count as not detecting the effect, for: "
             f"{'; '.join(troubled)}. See summary().",
         )
+    if len(model.rows) < len(data):
+        notes.append(f"Left out for missing values: {counted(len(data) - len(model.rows), 'row')}.")
     facts = {
         "Model": formula,
         "Cohort": f"{size:,} subjects, of whom {candidates.cases:,} have an event",
+        "Marker": str(marker),
         "Assumed effect": f"{trial.effect:g} for {term}",
-        **({"Budget": int(budget)} if budget else {"Power wanted": f"{power:g}"}),
+        **({"Budget": budget} if budget else {"Power wanted": f"{power:g}"}),
         "Test": f"two-sided, at {alpha:g}",
         "Replicates": replicates,
     }
-    table = _ranked(found, full, trial.multiplier(power), by_assays=budget is None)
+    table = _tabulate(_ranked(found, budget is None) | {FULL_COHORT: full}, power, trial.effect)
     return DesignComparison(table, facts, notes, power, budget is None, makers)
+
+
+def _affordable(
+    candidates: Candidates, pairs: list[Pair], budget: int
+) -> tuple[dict[Pair, int], list[str]]:
+    """Return the smallest budget of each pair that this one allows, and notes on the others."""
+    fewest = {pair.design: candidates.smallest_budget(pair.design) for pair in pairs}
+    notes = [
+        f"{name!r} is left out: it takes every case, and so needs at least {count:,} assays."
+        for name, count in fewest.items()
+        if count > budget
+    ]
+    if len(notes) == len(fewest):
+        raise ValueError(" ".join([*notes, "Try 'case-control', which samples the cases."]))
+    return {pair: fewest[pair.design] for pair in pairs if fewest[pair.design] <= budget}, notes
 
 
 def _read_term(model: PlannedModel, term: str | None) -> str:
@@ -154,26 +162,23 @@ def _read_term(model: PlannedModel, term: str | None) -> str:
 
 def _choose(
     candidates: Candidates,
-    designs: Any,
-    estimators: Any,
+    designs: str | Sequence[str] | None,
+    estimators: str | Sequence[str] | None,
     own_designs: Mapping[str, OwnDesign],
     budget: int,
 ) -> tuple[dict[str, Callable[[int], Draw]], list[Pair]]:
     """Return the makers of the chosen designs, and the pairs of those with a valid estimator."""
     built_in, model = candidates.makers(), candidates.model
-    for name in as_list(designs):
-        check_choice(f"For a {model.kind} outcome, each of designs", name, built_in)
-    for name in as_list(estimators):
-        check_choice("Each of estimators", name, ESTIMATORS)
-    chosen = {name: built_in[name] for name in (built_in if designs is None else as_list(designs))}
+    names = _read_names(f"For a {model.kind} outcome, each of designs", designs, built_in, built_in)
+    wanted = _read_names("Each of estimators", estimators, ESTIMATORS, _DEFAULT_ESTIMATORS)
+    chosen = {name: built_in[name] for name in names}
     for name, function in own_designs.items():
         if name in (*built_in, FULL_COHORT.design):
             raise ValueError(f"own_designs has {name!r}, which is a built-in design's name.")
         maker = partial(_own_maker, function, model.data)
-        chosen[name] = maker, _valid_for(maker(int(budget))(rng=np.random.default_rng(0)), model)
-    wanted = set(_DEFAULT_ESTIMATORS if estimators is None else as_list(estimators))
+        chosen[name] = maker, _valid_for(maker(budget)(rng=np.random.default_rng(0)), model)
     if estimators is None and not model.subjects.one_row_each:
-        wanted.discard("sieve")  # it takes one row a subject
+        wanted.remove("sieve")  # it takes one row a subject
     pairs = [
         Pair(name, each) for name, (_, valid) in chosen.items() for each in valid if each in wanted
     ]
@@ -183,6 +188,15 @@ def _choose(
             f"None of the estimators suits any of the designs. Valid are {valid_ones}."
         )
     return {name: maker for name, (maker, _) in chosen.items()}, pairs
+
+
+def _read_names(
+    name: str, given: str | Sequence[str] | None, choices: Collection[str], default: Collection[str]
+) -> list[str]:
+    names = [given] if isinstance(given, str) else list(default if given is None else given)
+    for each in names:
+        check_choice(name, each, choices)
+    return names
 
 
 def _own_maker(function: OwnDesign, data: pd.DataFrame, budget: int) -> Draw:
@@ -198,9 +212,9 @@ def _valid_for(design: Any, model: PlannedModel) -> tuple[str, ...]:
         has_weights = True
     except ValueError:
         has_weights = False
-    repeated = model.kind == "longitudinal"
+    repeated, matched = model.kind == "longitudinal", hasattr(type(design), "sets")
     allowed = {
-        "conditional": model.kind == "survival" and hasattr(type(design), "sets"),
+        "conditional": model.kind == "survival" and model.strata is None and matched,
         "ACML": repeated and hasattr(design, "sampling_of"),
         "weighted": has_weights,
         "raked": has_weights and not repeated,
@@ -210,20 +224,20 @@ def _valid_for(design: Any, model: PlannedModel) -> tuple[str, ...]:
     return tuple(name for name, valid in allowed.items() if valid)
 
 
-def _check_full_cohort(trial: Trial, full: dict[str, Any], power: float | None) -> list[str]:
+def _check_full_cohort(trial: Trial, full: Figures, power: float | None) -> list[str]:
     """Refuse what measuring everyone cannot achieve, and report a marker at odds with the cohort."""
-    (estimate, error), se = full["estimate"], full["se"][0]
+    estimate, se = full.estimate, full.se[0]
     if np.isnan(se):
         raise ValueError(
-            " ".join(["The model cannot be fitted even to the full cohort.", *full["notes"]])
+            " ".join(["The model cannot be fitted even to the full cohort.", *full.notes])
         )
-    if power is not None and full["power"][0] < power:
+    if power is not None and full.power[0] < power:
         raise ValueError(
-            f"Measuring the whole cohort gives a power of only {full['power'][0]:.2f}, so no design "
+            f"Measuring the whole cohort gives a power of only {full.power[0]:.2f}, so no design "
             f"reaches {power:g}. The smallest effect that it could detect is "
-            f"{trial.multiplier(power) * se:.3g}."
+            f"{full.curve.detectable(power, trial.effect):.3g}."
         )
-    if abs(estimate - trial.effect) <= se + 4 * error:
+    if abs(estimate - trial.effect) <= se * (1 + 4 / len(full.curve.precisions) ** 0.5):
         return []
     message = (
         f"The assumed marker is at odds with the cohort: drawn to agree with the outcomes, it gives "
@@ -233,35 +247,31 @@ def _check_full_cohort(trial: Trial, full: dict[str, Any], power: float | None) 
     return [warn(TwoPhaseWarning, message)]
 
 
-def _ranked(
-    found: dict[Pair, dict[str, Any]], full: dict[str, Any], multiplier: float, by_assays: bool
-) -> pd.DataFrame:
-    rows = [
-        (
-            *pair,
-            figures["assays"],
-            *figures["se"],
-            *figures["power"],
-            figures["failed"],
-            figures["budget"],
-        )
-        for pair, figures in (*found.items(), (FULL_COHORT, full))
-    ]
-    names = [
-        "design",
-        "estimator",
-        "assays",
-        "se",
-        "se_mcse",
-        "power",
-        "power_mcse",
-        "failed",
-        "budget",
-    ]
-    table = pd.DataFrame(rows, columns=names)
-    table.insert(7, "detectable", multiplier * table["se"])
-    table.insert(8, "efficiency", (full["se"][0] / table["se"]) ** 2)
-    # Power rounds to 1 in a large study, and is the level with no effect; the error then decides.
-    first = table["assays"] if by_assays else -table["power"].round(6)
-    order = np.lexsort((table["se"].iloc[:-1], first.iloc[:-1]))
-    return table.take([*order, len(order)]).reset_index(drop=True)
+def _ranked(found: dict[Pair, Figures], by_assays: bool) -> dict[Pair, Figures]:
+    """Put the best first, and last those whose intervals cannot be trusted."""
+
+    def rank(pair: Pair) -> list[float]:
+        figures = found[pair]
+        # Power rounds to 1 in a large study, and is the level with no effect; the error then decides.
+        merit = figures.assays if by_assays else -round(figures.power[0], 4)
+        return np.nan_to_num([figures.unreliable, merit, figures.se[0]], nan=np.inf).tolist()
+
+    return {pair: found[pair] for pair in sorted(found, key=rank)}
+
+
+def _tabulate(found: dict[Pair, Figures], power: float, effect: float) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            **pair._asdict(),
+            "assays": figures.assays,
+            "se": figures.se[0],
+            "se_mcse": figures.se[1],
+            "power": figures.power[0],
+            "power_mcse": figures.power[1],
+            "detectable": figures.curve.detectable(power, effect),
+            "efficiency": (found[FULL_COHORT].se[0] / figures.se[0]) ** 2,
+            "failed": figures.failed,
+            "budget": figures.budget,
+        }
+        for pair, figures in found.items()
+    )

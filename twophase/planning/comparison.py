@@ -62,7 +62,7 @@ class DesignComparison(Stored):
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each design and estimator, the best first and the full cohort last.
 
-        The columns are ``design``, ``estimator``, ``assays`` (the mean number of subjects
+        The columns are ``design``, ``estimator``, ``assays`` (the expected number of subjects
         measured), ``se``, ``power``, ``detectable`` (the smallest effect that has the wanted power,
         at this ``se``), ``efficiency`` (the full cohort's variance over this one), ``failed``,
         and the Monte Carlo errors ``se_mcse`` and ``power_mcse``.
@@ -75,9 +75,12 @@ class DesignComparison(Stored):
         shown = pd.DataFrame(
             {"assays": ["-" if np.isnan(n) else f"{n:,.0f}" for n in table["assays"]]}, table.index
         )
-        for name in ("se", "power"):
-            shown[name] = [with_error(*pair) for pair in table[[name, f"{name}_mcse"]].to_numpy()]
-        shown = shown.join(table[["detectable", "efficiency", "failed"]])
+        shown["se"] = [with_error(*pair) for pair in table[["se", "se_mcse"]].to_numpy()]
+        powers = table[["power", "power_mcse"]].to_numpy()
+        shown["power"] = [f"{power:.3f} ({error:.3f})" for power, error in powers]
+        shown["detectable"] = [f"{effect:#.3g}" for effect in table["detectable"]]
+        shown["efficiency"] = [f"{efficiency:.3f}" for efficiency in table["efficiency"]]
+        shown["failed"] = table["failed"]
         explanation = (
             f"Monte Carlo errors are in brackets. 'detectable' is the smallest effect with a power of "
             f"{self.power:g}, at the standard error that the assumed effect gives. Efficiency is against "

@@ -74,6 +74,13 @@ class AssumedMarker:
             )
         object.__setattr__(self, "correlation", dict(given))
 
+    def __str__(self) -> str:
+        kind = f"normal with SD {self.sd:g}"
+        if self.prevalence is not None:
+            kind = f"binary with prevalence {self.prevalence:g}"
+        related = [f"correlation {r:g} with {name}" for name, r in self.correlation.items()]
+        return ", ".join([kind, *related])
+
     def simulate(
         self,
         data: pd.DataFrame,
@@ -153,7 +160,7 @@ def _related_columns(marker: AssumedMarker, model: PlannedModel) -> tuple[Floats
             raise ValueError(f"correlation names the outcome, {name!r}; effect sets that relation.")
         column = subjects.column(model.data, name, "correlation")
         refuse_dates(column)
-        values = as_numbers(column) if holds_numbers(column) else as_indicator(column) * 1.0
+        values = as_numbers(column) if holds_numbers(column) else as_indicator(column).astype(float)
         means = model.by_subject(values) / model.row_counts
         if not 0 < np.ptp(means) < np.inf:
             raise ValueError(f"correlation names {name!r}, which is constant or infinite.")

@@ -14,7 +14,7 @@ from scipy.special import log_expit
 
 from twophase._inputs.columns import Column, check_frame, get_column
 from twophase._inputs.expression import Expression
-from twophase._inputs.formula import Formula, parse, surv_arguments
+from twophase._inputs.formula import Formula, Term, parse, surv_arguments
 from twophase._inputs.subjects import Subjects, column_name
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import some
@@ -23,7 +23,7 @@ from twophase.models.cox.model import CoxPH
 from twophase.models.glm.model import GLM
 from twophase.models.marginalized.model import MarginalizedTransition
 
-MAX_SUBJECTS = 2_000_000
+MAX_SUBJECTS = 1_000_000
 _OFFSET = "_marker_effect"
 
 
@@ -108,6 +108,25 @@ class PlannedModel(ABC):
         """The fit of the cheap covariates alone."""
         return self.build(self.data, formula=self.working_formula).fit()
 
+    @cached_property
+    def strata(self) -> pd.Series | None:
+        """Each row's stratum of the baseline hazard, if the model has several."""
+        model = self.working_fit.model
+        groups = getattr(model, "strata", None)
+        return None if groups is None else model.sample.like_data(groups.codes).rename("stratum")
+
+    @cached_property
+    def can_match(self) -> bool:
+        """Whether matched sets can stand in for the strata: no subject changes stratum."""
+        strata = self.strata
+        return strata is None or strata.groupby(self.subjects.codes).nunique().max() == 1
+
+    @cached_property
+    def matched_formula(self) -> Formula:
+        """The formula without ``strata()``, for sets that are matched on the strata."""
+        terms = [term for term in self.formula.parsed.terms if not term[0].is_call_of("strata")]
+        return self.formula if self.strata is None else _with_terms(self.formula, terms)
+
     @property
     def outcome_columns(self) -> list[str]:
         """The columns that the outcome is made of."""
@@ -138,6 +157,11 @@ class PlannedModel(ABC):
     def is_case(self) -> Bools:
         """Whether each subject has an event, or a response, in any row."""
         return self.by_subject(self.response) > 0
+
+    @property
+    def residuals(self) -> Floats:
+        """Each subject's outcome less its risk under the working model."""
+        return self.by_subject(self.response - self.working_fit.predict().to_numpy())
 
     @property
     def outcome_arguments(self) -> list[Column]:
@@ -210,11 +234,6 @@ class BinaryModel(PlannedModel):
     model_class = GLM
     fixed_options: ClassVar[dict[str, Any]] = {"family": "binomial"}
 
-    @property
-    def residuals(self) -> Floats:
-        """Each subject's outcome less its risk under the working model."""
-        return self.by_subject(self.response - self.working_fit.predict().to_numpy())
-
     def _loglike_of_offset(self, fit: Any, fitted: Floats) -> Callable[[Floats], Floats]:
         model = fit.model
         cheap = self._by_row(model, model.exog @ fit.params.to_numpy() + model.offset) - fitted
@@ -284,14 +303,15 @@ def _without_marker(formula: Formula, name: str) -> Formula:
             f"Write the marker bare, and not as {transformed[0]}: describe it on the scale on "
             "which it enters the model, or as 0/1 with prevalence=."
         )
-    cheap = [
-        ":".join(map(_quoted, term))
-        for term in parsed.terms
-        if not any(name in f.values for f in term)
-    ]
-    assert parsed.response is not None
-    text = f"{_quoted(parsed.response)} ~ {' + '.join([str(int(parsed.has_intercept)), *cheap])}"
-    return Formula(text, [column for column in formula.columns if column != name], formula.context)
+    return _with_terms(formula, [term for term in parsed.terms if not {*term} & {*factors}])
+
+
+def _with_terms(formula: Formula, terms: list[Term]) -> Formula:
+    response = formula.parsed.response
+    assert response is not None
+    right = [str(int(formula.parsed.has_intercept)), *(":".join(map(_quoted, t)) for t in terms)]
+    columns = formula.columns_of([response, *(factor for term in terms for factor in term)])
+    return Formula(f"{_quoted(response)} ~ {' + '.join(right)}", columns, formula.context)
 
 
 def _quoted(factor: Expression) -> str:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from twophase.planning.trial import Pair, Trial
+from twophase.planning.trial import Figures, Pair, Trial
 
 _ROUNDS = 8
 _CLOSE_ENOUGH = 0.005  # in power
@@ -21,18 +20,18 @@ class _Search:
     smallest: int
     size: int
     too_few: int = 0
-    best: dict[str, Any] | None = None
-    last: dict[str, Any] | None = None
+    best: Figures | None = None
+    last: Figures | None = None
     points: list[tuple[float, float]] = field(default_factory=list)
 
-    def record(self, figures: dict[str, Any], power: float) -> bool:
+    def record(self, figures: Figures, power: float) -> bool:
         """Take a full run's figures, and say whether the search is over."""
-        self.last, excess = figures, figures["power"][0] - power
+        self.last, excess = figures, figures.power[0] - power
         if excess >= -_CLOSE_ENOUGH:
             self.best = figures
         else:
-            self.too_few = figures["budget"]
-        enough = self.size + 1 if self.best is None else self.best["budget"]
+            self.too_few = figures.budget
+        enough = self.size + 1 if self.best is None else self.best.budget
         closed = enough - max(self.too_few, self.smallest - 1) <= (
             1 if self.best is None else max(1, 0.01 * enough)
         )
@@ -41,7 +40,7 @@ class _Search:
     def propose(self, budget: int, phase_two: float, wanted: float) -> int:
         """Return the next budget, given the phase-two variance at the last and the one wanted."""
         low = max(self.too_few + 1, self.smallest)
-        high = self.size if self.best is None else self.best["budget"] - 1
+        high = self.size if self.best is None else self.best.budget - 1
         proposal = np.nan
         if phase_two > 0 and budget < self.size:
             self.points.append((np.log(1 / budget - 1 / self.size), np.log(phase_two)))
@@ -56,7 +55,7 @@ class _Search:
 
 def find_budgets(
     trial: Trial, smallest: dict[Pair, int], full_se: float, power: float, replicates: int
-) -> dict[Pair, dict[str, Any]]:
+) -> dict[Pair, Figures]:
     """Return each pair's figures at the smallest budget found to give the power, or at its last."""
     size = len(trial.markers.model.subjects)
     target = trial.standard_error_for(power) ** 2
@@ -72,12 +71,10 @@ def find_budgets(
         budgets = {}
         for pair, figures in found.items():
             if scouting or not searches[pair].record(figures, power):
-                own = figures["power"][0]
+                own = figures.power[0]
                 # Near the target, steer by the power itself, which counts the failures too.
-                se = trial.standard_error_for(own) if 0.2 < own < 0.99 else figures["se"][0]
-                budgets[pair] = searches[pair].propose(
-                    figures["budget"], se**2 - full_se**2, wanted
-                )
+                se = trial.standard_error_for(own) if 0.2 < own < 0.99 else figures.se[0]
+                budgets[pair] = searches[pair].propose(figures.budget, se**2 - full_se**2, wanted)
         if not budgets:
             break
     return {
@@ -85,7 +82,7 @@ def find_budgets(
     }
 
 
-def _unreached(pair: Pair, search: _Search, power: float) -> dict[str, Any]:
+def _unreached(pair: Pair, search: _Search, power: float) -> Figures:
     assert search.last is not None
     note = f"{str(pair)!r} did not reach a power of {power:g} with up to {search.too_few:,} assays."
-    return search.last | {"assays": np.nan, "notes": [*search.last["notes"], note]}
+    return replace(search.last, assays=np.nan, notes=[*search.last.notes, note])

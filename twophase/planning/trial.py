@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr, ndtri
-from scipy.stats import binom
+from scipy.special import bdtrc, ndtri
 
-from twophase._support.warnings import ConvergenceWarning
+from twophase._support.warnings import ConvergenceWarning, ImputationWarning, SieveWarning
 from twophase.designs.base import Design
 from twophase.imputation.model import MultipleImputation
 from twophase.imputation.raking import rake
@@ -22,8 +21,9 @@ from twophase.models.sieve.cox import SieveCoxPH
 from twophase.models.sieve.glm import SieveGLM
 from twophase.planning.candidates import Draw
 from twophase.planning.marker import MarkerGivenCohort
-from twophase.planning.performance import mean
+from twophase.planning.performance import Figure, mean
 from twophase.planning.planned_model import PlannedModel
+from twophase.planning.power import PowerCurve, wald_power
 from twophase.planning.simulate import simulate
 from twophase.planning.simulation import Simulation
 
@@ -31,6 +31,7 @@ ESTIMATORS = ("weighted", "conditional", "sieve", "ACML", "raked", "imputation")
 _ASSAYS = "(assays)"
 _IMPUTATIONS = 20
 _SURPRISING = 1e-3
+_DOUBTS = (SieveWarning.__name__, ImputationWarning.__name__)
 
 
 class Pair(NamedTuple):
@@ -44,6 +45,21 @@ class Pair(NamedTuple):
 
 
 FULL_COHORT = Pair("full cohort", "likelihood")
+
+
+@dataclass(frozen=True)
+class Figures:
+    """How one pair did at one budget. It is ``unreliable`` if its estimator seems invalid here."""
+
+    budget: int
+    assays: float
+    estimate: float
+    se: Figure
+    power: Figure
+    curve: PowerCurve
+    failed: int
+    unreliable: bool
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -62,14 +78,16 @@ class Analyst:
             return {"": self.model.build(cohort).fit(), _ASSAYS: len(self.model.subjects)}
         design = draw(rng=rng)
         cohort[name] = cohort[name].where(design.sampled.to_numpy())
-        return {"": self._fit(estimator, cohort, design, rng), _ASSAYS: design.sample_size}
+        expected = float(design.inclusion.sum())  # steadier than a size that is left to chance
+        assays = design.sample_size if np.isnan(expected) else expected
+        return {"": self._fit(estimator, cohort, design, rng), _ASSAYS: assays}
 
     def _fit(
         self, estimator: str, cohort: pd.DataFrame, design: Design, rng: np.random.Generator
     ) -> Any:
         model = self.model
         if estimator == "conditional":
-            return ConditionalLogit.from_formula(model.formula, cohort, design).fit()
+            return ConditionalLogit.from_formula(model.matched_formula, cohort, design).fit()
         if estimator == "sieve":
             surrogates = [name for name in self.related if name not in model.formula.columns]
             sieve: Any = SieveCoxPH if model.kind == "survival" else SieveGLM
@@ -90,14 +108,16 @@ class Analyst:
                 **model.options,
             )
             return imputer.fit(imputations=_IMPUTATIONS, rng=rng, progress=False)
-        corrected = {"estimator": "acml" if estimator == "ACML" else "wl"}
-        fit = model.build(cohort, design, **corrected if model.kind == "longitudinal" else {}).fit()
+        chosen: dict[str, Any] = {}
+        if model.kind == "longitudinal":
+            chosen["estimator"] = "acml" if estimator == "ACML" else "wl"
+        fit = model.build(cohort, design, **chosen).fit()
         return rake(fit, impute=self._imputation_formula()) if estimator == "raked" else fit
 
     def _imputation_formula(self) -> str:
         """Regress the marker on what it is assumed to be related to."""
-        write = "between(`{}`)" if self.model.kind == "longitudinal" else "`{}`"
-        return f"`{self.model.name}` ~ {' + '.join(['1', *map(write.format, self.related)])}"
+        related = (f"`{name}`" for name in self.related)
+        return f"`{self.model.name}` ~ {' + '.join(['1', *related])}"
 
 
 @dataclass(frozen=True)
@@ -118,7 +138,7 @@ class Trial:
         """The assumed coefficient of the term."""
         return self.markers.model.effects[self.term]
 
-    def run(self, budgets: Mapping[Pair, int], replicates: int) -> dict[Pair, dict[str, Any]]:
+    def run(self, budgets: Mapping[Pair, int], replicates: int) -> dict[Pair, Figures]:
         """Return each pair's figures. ``FULL_COHORT`` ignores its budget."""
         sized = {(pair.design, budget) for pair, budget in budgets.items() if pair != FULL_COHORT}
         draws = {(name, budget): self.makers[name](budget) for name, budget in sized}
@@ -138,47 +158,46 @@ class Trial:
                 alpha=self.alpha,
                 progress=self.progress,
             )
-        return {
-            pair: self._figures(simulation, pair) | {"budget": budget}
-            for pair, budget in budgets.items()
-        }
+        return {pair: self._figures(simulation, pair, budget) for pair, budget in budgets.items()}
 
-    def _figures(self, simulation: Simulation, pair: Pair) -> dict[str, Any]:
-        nothing = np.full((simulation.replicates, 4), np.nan)
-        readings = simulation.readings.get((str(pair), self.term), nothing)
+    def _figures(self, simulation: Simulation, pair: Pair, budget: int) -> Figures:
+        name, nothing = str(pair), np.full((simulation.replicates, 4), np.nan)
+        readings = simulation.readings.get((name, self.term), nothing)
         found = ~np.isnan(readings[:, 0])
         estimate, se, lower, upper = readings[found].T
-        assays = simulation.readings.get((str(pair), _ASSAYS), nothing)[found, 0]
-        # Each replicate's chance of rejecting, given its standard error, is far less noisy than
-        # whether it did. A study that cannot be analysed detects nothing.
-        chances = np.zeros(len(found))
-        critical = (upper - lower) / (2 * se)
-        chances[found] = ndtr(self.effect / se - critical) + ndtr(-self.effect / se - critical)
+        assays = simulation.readings.get((name, _ASSAYS), nothing)[found, 0]
         notes = [
             note
             for kind in ("failure", "warning")
             for note in simulation.describe_problems(kind)
-            if note.startswith(f"{str(pair)!r} ")
+            if note.startswith(f"{name!r} ")
         ]
         misses = int(((lower > self.effect) | (upper < self.effect)).sum())
-        if binom.sf(misses - 1, len(se), self.alpha) < _SURPRISING:
+        unreliable = misses > 0 and bool(bdtrc(misses - 1, len(se), self.alpha) < _SURPRISING)
+        if unreliable:
             notes.append(
-                f"The intervals of {str(pair)!r} missed the assumed effect in {misses} of {len(se)} "
+                f"The intervals of {name!r} missed the assumed effect in {misses} of {len(se)} "
                 f"replicates (mean estimate {estimate.mean():.3g}), so do not rely on its row."
             )
-        return {
-            "assays": mean(assays)[0],
-            "estimate": mean(estimate),
-            "se": mean(se),
-            "power": mean(chances) if found.any() else (np.nan, np.nan),
-            "failed": int((~found).sum()),
-            "notes": notes,
-        }
+        warned = simulation.warnings
+        doubts = [
+            text.startswith(_DOUBTS) for text in warned["message"][warned["analysis"] == name]
+        ]
+        if sum(doubts) > len(se) / 2:
+            unreliable = True
+            notes.append(f"{name!r} doubted its own assumptions, so do not rely on its row.")
+        return Figures(
+            budget,
+            mean(assays)[0],
+            mean(estimate)[0],
+            mean(se),
+            wald_power(readings, self.effect),
+            PowerCurve.of(readings, self.effect),
+            int((~found).sum()),
+            unreliable,
+            notes,
+        )
 
     def standard_error_for(self, power: float) -> float:
         """Return the standard error at which the assumed effect is detected with some power."""
-        return abs(self.effect) / self.multiplier(power)
-
-    def multiplier(self, power: float) -> float:
-        """Return the number of standard errors that an effect needs, to be detected with some power."""
-        return float(ndtri(1 - self.alpha / 2) + ndtri(power))
+        return abs(self.effect) / float(ndtri(1 - self.alpha / 2) + ndtri(power))
