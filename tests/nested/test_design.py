@@ -141,14 +141,17 @@ def test_standard_errors_are_those_of_the_pairwise_sum(name):
 
 def test_the_variance_of_a_total_over_draws():
     """The weights' own sum gains most from the fixed number of controls."""
-    data = cohort(400, rate=0.1).query("time > 1.5").assign(entry=0)
-    totals, variances = [], []
+    data = cohort(400, rate=0.1)
+    # The few who leave after the first cases have huge weights, which would swamp that gain.
+    data["time"] += 5 * (1 - data["event"])
+    totals, variances, independent = [], [], []
     for seed in range(400):
         design = draw(data, seed, match="sex", cases=0.6)
-        totals.append(design.sample_weights.sum())
+        weights = design.sample_weights
+        totals.append(weights.sum())
         variances.append(design.covariance_by_phase(np.ones(len(data))).phase_two.item())
-    independent = (design.sample_weights * (design.sample_weights - 1)).sum()
-    assert np.mean(variances) < 0.6 * independent
+        independent.append(weights @ (weights - 1))
+    assert np.mean(variances) < 0.6 * np.mean(independent)
     assert abs(np.mean(totals) - len(data)) < 4 * np.std(totals) / 20
     assert_allclose(np.mean(variances), np.var(totals), rtol=0.25)
 
@@ -168,6 +171,19 @@ def test_the_perturbation_has_the_designs_variance(source):
     assert weights.min() > 0 or source == "smoothed"
     expected = np.sqrt(design.covariance(values).diagonal())
     assert_allclose((weights @ values[design.sample]).std(axis=0), expected, rtol=0.12)
+
+
+@pytest.mark.parametrize("sets_known", [True, False])
+def test_the_perturbation_holds_with_few_sets_in_a_stratum(sets_known):
+    data = cohort(2000).assign(cell=lambda d: d["id"] % 150)
+    design = draw(data, match="cell")
+    if not sets_known:
+        design = declare(data, match="cell", sampled=design.sampled, controls_per_case=1)
+    rng = np.random.default_rng(3)
+    weights = np.array([design.replicate(rng).weights for _ in range(500)])
+    assert_allclose((weights / design.sample_weights).var(axis=0).mean(), 1, rtol=0.1)
+    spread = (weights @ data["z"].to_numpy()[design.sample]).std()
+    assert_allclose(spread, np.sqrt(design.covariance(data["z"]).item()), rtol=0.12)
 
 
 def test_some_of_the_cases():

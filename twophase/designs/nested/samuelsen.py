@@ -14,6 +14,8 @@ from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.eligibility import Eligibility
 from twophase.designs.nested.sets import SampledRiskSets
 
+_NEGLIGIBLE = 1e-12  # what rounding can leave of an empty sum
+
 
 def pool_hazards(drawn: Ints, available: Ints) -> Floats:
     """Return -log(1 - m / n); 0 for a pool that was taken whole."""
@@ -82,22 +84,37 @@ class SamuelsenSample:
         """Return Cai and Zheng's perturbed weights, given a multiplier for each of the cohort.
 
         Each draw of a control has a multiplier, and the probabilities are recomputed from their
-        sums. A subject who owes its place to one draw shares that draw's multiplier. The others
-        have their own, which has the variance of the published product and is never negative.
+        sums. A subject who owes its place to one draw shares that draw's multiplier. For any other
+        subject its own counts as one more draw, which keeps the weight bounded.
+
+        A multiplier is thus in the weight's denominator too, and cancels where a subject has few
+        pools. An independent factor gives the lost variance back.
         """
         sets, own = self.sets, multipliers[self.sample]
         places, pools, other_draws = self._sole_draws(rng)
         count = len(sets.drawn)
         perturbed = np.bincount(pools, own[places], count) + rng.gamma(other_draws)
         plain = np.bincount(pools, minlength=count) + other_draws
-        per_draw = pool_hazards(sets.drawn, sets.available) / np.maximum(sets.drawn, 1)
-        after, before = self._integrals(per_draw * np.array([perturbed, plain]))
-        ratio = np.divide(after, before, np.ones(len(own)), where=(before > 0) & (after > 0))
-        outright = self.outright
+        by_pool = pool_hazards(sets.drawn, sets.available)
+        per_draw = by_pool / np.maximum(sets.drawn, 1)
+        after, before, squares = self._integrals(per_draw * np.array([perturbed, plain, by_pool]))
+        one_draw = np.maximum(squares, 0.0) / np.maximum(self.hazards, _NEGLIGIBLE)
+        one_draw[places] = 0.0
+        after, before = after + one_draw * own, before + one_draw
+        one_draw[places] = per_draw[pools]
+
+        by_chance = (self.inclusion < 1) & (before > _NEGLIGIBLE) & (after > 0)
+        hazards, outright = self.hazards.copy(), self.outright
+        scale = hazards[by_chance] / before[by_chance]
+        hazards[by_chance] = scale * after[by_chance]
         if self.raffled.any():
             share = multipliers[sets.cases].sum() / multipliers[sets.rules.is_case].sum()
             outright = np.where(self.raffled, share, outright)
-        return own / inclusion_probabilities(self.hazards * ratio, outright)
+        weights = own / inclusion_probabilities(hazards, outright)
+        odds_against = 1 / self.inclusion[by_chance] - 1
+        lost = np.maximum(scale * one_draw[by_chance] * odds_against, _NEGLIGIBLE)
+        weights[by_chance] *= rng.gamma(1 / lost, lost)
+        return weights
 
     def _sole_draws(self, rng: np.random.Generator) -> tuple[Ints, Ints, Floats]:
         """Return the subjects sampled by one draw alone, its pool, and each pool's other draws."""
