@@ -18,6 +18,7 @@ from twophase._numerics.glm import weighted_gram
 from twophase._numerics.newton import solve_information
 
 _MAX_BISECTIONS = 100
+_NEGLIGIBLE_DECAY = 60.0
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,9 @@ class _SeveralCases(_Batch):
         log_odds = eta + self.spread(tilt)
         success, failure = expit(log_odds), expit(-log_odds)
         count = int(_nodes(self.sizes, self.cases).max()) | 1  # odd, so that no factor is zero
-        steps = np.arange(count // 2 + 1)
-        turns = np.exp(2j * np.pi * steps / count)
+        turns = np.exp(2j * np.pi * np.arange(count // 2 + 1) / count)
+        # A term is at most exp(-variance (1 - cos)), so a large set needs only the first few.
+        turns = turns[self.reduce(success * failure).min() * (1 - turns.real) < _NEGLIGIBLE_DECAY]
         terms = np.array(
             [self.reduce(failure + success * z, np.multiply) * z**-self.cases for z in turns]
         )
