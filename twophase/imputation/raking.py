@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from twophase._inputs.formula import Formula
 from twophase._inputs.rows import Rows
-from twophase._numerics.arrays import Floats, Ints, group_sums
+from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import some
-from twophase.designs.adjusted.calibrated import Calibrated, require_whole_cohort
+from twophase.designs.adjusted.calibrated import Calibrated, UnmetTotalsError, require_whole_cohort
+from twophase.designs.adjusted.reading import refuse_placeholder
+from twophase.designs.base import Design
 from twophase.imputation.predicted import CohortRows, expected_model, has_baseline, predict
 from twophase.models.base import Model
 from twophase.models.results import Results, ResultsWrapper
+
+_SUBJECTS_PER_AUXILIARY = 20
 
 
 def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrapper:
@@ -22,7 +27,8 @@ def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrappe
 
     The expensive variables are predicted for everyone, the model is fitted to that cohort, and the
     weights are raked to the totals of its influence values. A poor prediction gains less, and
-    biases nothing. The cheap covariates gain the most.
+    biases nothing. The cheap covariates gain the most. Unless the sample is small, subjects who
+    were sure to be measured keep their weight of 1.
 
     Parameters
     ----------
@@ -48,6 +54,7 @@ def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrappe
     texts = [impute] if isinstance(impute, str) else list(impute)
     formulas = [Formula.read(text, model.frame) for text in texts]
     _check_formulas(model, formulas)
+    _refuse_placeholders(model, formulas, cohort)
     categories = {
         name
         for term in model.terms.formula.parsed.terms
@@ -61,9 +68,34 @@ def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrappe
     working = expected_model(_on_everyone(model, cohort, filled), cohort, predictions)
     auxiliaries, names = _auxiliaries(working, cohort)
     label = "influence" + "".join(f", given {formula.text}" for formula in formulas)
-    design = Calibrated(model.design, auxiliaries, names, label)
+    design = _calibrate(model.design, auxiliaries, names, label)
     start = None if fit.withheld.any() else fit._results.params
     return model.rebuild(design=design).fit(start_params=start)
+
+
+def _calibrate(design: Design, auxiliaries: Floats, names: list[str], label: str) -> Design:
+    """Rake within the finest partition of the cohort that the sample can bear.
+
+    Raking everyone together lets the cases, whose influence is largest, absorb an error that was
+    made among the controls. Measures such as the AUC then lose precision.
+    """
+    values = np.vstack([np.ones(design.cohort_size), auxiliaries])
+    for parts in _partitions(design):
+        fewest = min(members[design.sample].sum() for members in parts.values())
+        if fewest >= _SUBJECTS_PER_AUXILIARY * len(values):
+            within = np.vstack([values * members for members in parts.values()])
+            labels = [f"{name}, {part}" for part in parts for name in ("subjects", *names)]
+            with suppress(UnmetTotalsError):  # as when no sampled control has some rare category
+                return Calibrated(design, within, labels, label)
+    return Calibrated(design, auxiliaries, names, label)
+
+
+def _partitions(design: Design) -> list[dict[str, Bools]]:
+    """Return parts of the cohort that leave out those who were sure to be measured."""
+    uncertain, drawn = design.inclusion != 1, design.unadjusted.inclusion
+    # A probability that is known only in the sample must not decide the part.
+    likely = drawn == 1 if np.isnan(drawn).any() else drawn > 0.5
+    return [{"p <= 0.5": uncertain & ~likely, "p > 0.5": uncertain & likely}, {"p < 1": uncertain}]
 
 
 def _weighted_model(fit: Any) -> Any:
@@ -94,18 +126,22 @@ def _cohort_rows(model: Any) -> CohortRows:
     return CohortRows(design, Rows(model.frame, found.rows), numbers[found.codes])
 
 
+def _expensive(formulas: list[Formula]) -> list[str]:
+    return [
+        name
+        for formula in formulas
+        if formula.parsed.response is not None
+        for name in formula.columns_of([formula.parsed.response])
+    ]
+
+
 def _check_formulas(model: Any, formulas: list[Formula]) -> None:
     """Refuse what would let a measurement, known only in the sample, into the auxiliaries."""
     own = model.terms.formula
     factors = [factor for term in own.parsed.terms for factor in term]
     special = [f for f in factors if f.is_call_of("strata") or f.is_call_of("offset")]
     covariates = set(own.columns_of(factors)) - set(own.columns_of(special))
-    expensive = [
-        name
-        for formula in formulas
-        if formula.parsed.response is not None
-        for name in formula.columns_of([formula.parsed.response])
-    ]
+    expensive = _expensive(formulas)
     strangers = [name for name in expensive if name not in covariates or expensive.count(name) > 1]
     if strangers:
         raise ValueError(
@@ -119,6 +155,17 @@ def _check_formulas(model: Any, formulas: list[Formula]) -> None:
                 f"{formula.text!r} predicts from the expensive {some(used & set(expensive))}. Use "
                 "only variables that are known for the whole cohort."
             )
+
+
+def _refuse_placeholders(model: Any, formulas: list[Formula], cohort: CohortRows) -> None:
+    """Refuse a column that is taken to be cheap, and holds a code such as 0 outside the sample."""
+    used = [name for formula in (model.terms.formula, *formulas) for name in formula.columns]
+    expensive = _expensive(formulas)
+    for name in dict.fromkeys(name for name in used if name not in expensive):
+        advice = f"If it is expensive, add a formula for it to impute=, such as '{name} ~ age'."
+        refuse_placeholder(
+            cohort.design, cohort.rows.column(name, "formula"), cohort.subjects, advice
+        )
 
 
 def _on_everyone(model: Any, cohort: CohortRows, filled: Any) -> Model:

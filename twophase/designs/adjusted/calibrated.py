@@ -8,18 +8,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Floats, group_sums
 from twophase._numerics.glm import weighted_gram
 from twophase._numerics.newton import solve_information
 from twophase._numerics.raking import independent_columns, raking_factors
 from twophase._numerics.scaling import standardize
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.adjusted.base import AdjustedDesign
-from twophase.designs.adjusted.reading import SubjectReader
+from twophase.designs.adjusted.reading import SubjectReader, refuse_placeholder
 from twophase.designs.base import Design
 
 _COSTLY = 0.5  # the share of the effective sample size below which calibration is suspect
+_MOST_LEVERAGE = 0.9
+_ROUNDING = 1e-7  # influence values add up to 0, and should be shown so
+_RIDGE = 1e-10  # an auxiliary may be constant within cells
 _ADVICE = "Remove it from the auxiliaries, merge sparse categories, or use fewer auxiliaries."
+
+
+class UnmetTotalsError(ValueError):
+    """No positive weights reproduce the cohort's totals."""
 
 
 def require_whole_cohort(design: Design, who: str) -> None:
@@ -40,7 +47,10 @@ def calibrate(design: Design, formula: str, data: pd.DataFrame) -> Calibrated:
             f"has {len(data):,} rows."
         )
     reader = SubjectReader(design, data, np.ones(design.cohort_size, dtype=bool))
-    auxiliaries, names, _ = reader.matrix(formula, "the whole cohort")
+    auxiliaries, names, columns = reader.matrix(formula, "the whole cohort")
+    for name in columns:
+        advice = "Calibrate only on variables that are known for the whole cohort."
+        refuse_placeholder(design, reader.column(name, "formula"), reader.members, advice)
     return Calibrated(design, auxiliaries, names, formula.strip().removeprefix("~").strip())
 
 
@@ -101,7 +111,7 @@ class Calibrated(AdjustedDesign):
         informative = independent_columns(x @ x.T)
         if len(informative) < len(x):
             name = self.names[np.setdiff1d(np.arange(len(x)), informative)[0]]
-            raise ValueError(
+            raise UnmetTotalsError(
                 f"Calibration cannot be met: among the {self.sample_size:,} sampled subjects, but "
                 f"not in the cohort, {name!r} is constant or follows from the other auxiliaries. "
                 + _ADVICE
@@ -110,7 +120,7 @@ class Calibrated(AdjustedDesign):
         if culprit is not None:
             values = self.auxiliaries[culprit]
             sampled = values[self.sample]
-            raise ValueError(
+            raise UnmetTotalsError(
                 "Calibration cannot be met: no positive weights reproduce all the cohort's totals. "
                 f"The hardest is {self.names[culprit]!r}, whose mean is {values.mean():.4g} in the "
                 f"cohort and which runs from {sampled.min():.4g} to {sampled.max():.4g} in the "
@@ -129,9 +139,24 @@ class Calibrated(AdjustedDesign):
         weights = self.sample_weights
         return solve_information(weighted_gram(self._x, weights), self._x * weights)
 
+    @cached_property
+    def _leverage(self) -> Floats:
+        """Each subject's leverage, less that of its cell's mean, which the parent allows for."""
+        weights, x, cells = self.sample_weights, self._x, self.cells
+        codes = np.zeros(len(weights), np.intp) if cells is None else cells.codes[self.sample]
+        count = codes.max() + 1
+        totals = group_sums(codes, weights, count)[codes]
+        x = x - group_sums(codes, (x * weights).T, count).T[:, codes] / totals
+        gram = weighted_gram(x, weights) + _RIDGE * weights.sum() * np.eye(len(x))
+        return np.einsum("ij,ij->j", x, solve_information(gram, x)) * weights
+
     def phase_two(self, influence: Floats) -> Floats:
-        """Apply the parent's variance to what the auxiliaries leave unexplained."""
-        factors = self.factors[:, None]
+        """Apply the parent's variance to what the auxiliaries leave unexplained.
+
+        A residual is taken as if its subject had been left out of the regression. Plain ones
+        understate the variance when auxiliaries are as skewed as influence values are.
+        """
+        factors = (self.factors / (1 - np.minimum(self._leverage, _MOST_LEVERAGE)))[:, None]
         residuals = influence - self._x.T @ (self._slopes @ influence)
         spread = factors * self.parent.phase_two(factors * residuals)
         return spread - self._slopes.T @ (self._x @ spread)
@@ -160,6 +185,8 @@ class Calibrated(AdjustedDesign):
             "after": sampled @ self.sample_weights,
         }
         table = pd.DataFrame(totals, pd.Index(self.names, name="auxiliary"))
+        rounding = _ROUNDING * np.abs(self.auxiliaries).sum(axis=1, keepdims=True)
+        table = table.mask(table.abs() < rounding, 0.0)
         return [*super()._own_tables(), table]
 
 

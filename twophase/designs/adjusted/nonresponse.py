@@ -77,9 +77,10 @@ class NonresponseAdjusted(AdjustedDesign):
     def _add_notes(self, reader: SubjectReader) -> None:
         failed, sampled = self.parent.sample_size - self.sample_size, self.parent.sample_size
         if failed:
+            how = f"at random, given {self.given}" if self.given else "completely at random"
             self.notes.append(
                 f"{failed:,} of {sampled:,} sampled subjects have no result. They are assumed to "
-                f"be missing at random{f', given {self.given}' if self.given else ''}."
+                f"be missing {how}."
             )
         slim = self.response.chances < _SLIM_CHANCE
         if slim.any():

@@ -12,9 +12,11 @@ from twophase._inputs.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import column_name
 from twophase._inputs.terms import Terms
-from twophase._numerics.arrays import Bools, Floats, group_representatives
+from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._support.messages import some
 from twophase.designs.base import Design
+
+_IMPLAUSIBLE = np.log(1e-9)
 
 
 class SubjectReader:
@@ -81,3 +83,23 @@ class SubjectReader:
         if covariates.offset is not None or not terms.names:
             raise ValueError(f"The formula {some([formula.text])} needs terms, and no offset().")
         return covariates.exog.T, terms.names, formula.columns
+
+
+def refuse_placeholder(design: Design, column: pd.Series, subjects: Ints, advice: str) -> None:
+    """Refuse a column with one value outside the sample, where chance cannot explain that.
+
+    Such a column was filled with a code for "not measured", and its totals are not the cohort's.
+    """
+    outside = ~design.unadjusted.is_sampled[subjects]
+    values = column.array[outside]
+    if not len(values) or values.isna().any() or len(values[:16].unique()) > 1:
+        return
+    differs = (column != values[0]).fillna(False).to_numpy(bool)
+    if differs[outside].any():
+        return
+    # The chance that everyone with another value would have been sampled.
+    if np.log(design.unadjusted.inclusion[np.unique(subjects[differs])]).sum() < _IMPLAUSIBLE:
+        raise ValueError(
+            f"{column.name!r} is {some(values[:1])} for everyone outside the sample, which must be "
+            f"a code for 'not measured'. {advice}"
+        )
