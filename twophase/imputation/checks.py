@@ -10,7 +10,7 @@ from twophase._numerics.candidates import Linear, normalize
 from twophase._numerics.scaling import standardize
 from twophase._support.warnings import ImputationWarning, warn
 from twophase.imputation.joint import Joint
-from twophase.imputation.markers import Continuous
+from twophase.imputation.markers import Continuous, link_of
 from twophase.imputation.predictors import ImputationPredictors
 from twophase.imputation.scores import Location, nodes_per_variable
 from twophase.imputation.variables import ImputedVariable
@@ -18,6 +18,9 @@ from twophase.imputation.variables import ImputedVariable
 _REFUSED_PVALUE = 1e-6
 _DOUBTFUL_PVALUE = 1e-3
 _SKEWED = 0.75
+_TAILED = 1.5
+_UNEVEN = 0.35  # the spread of the fitted variance, over its mean
+_BENT = 6.63  # chi-squared at p = 0.01
 
 
 def given_outcome(predictors: ImputationPredictors, response: Floats) -> Linear:
@@ -25,20 +28,80 @@ def given_outcome(predictors: ImputationPredictors, response: Floats) -> Linear:
     return Linear(np.vstack([predictors.values, standardize(response[None])[0]]))
 
 
+def with_curves(
+    predictors: ImputationPredictors, response: Floats, variables: list[ImputedVariable]
+) -> ImputationPredictors:
+    """Let a predictor's effect bend, where the measured subjects show that it does.
+
+    The added term is a hyperbola, which is straight far out and so extrapolates safely.
+    """
+    known, added = given_outcome(predictors, response).fixed, {}
+    places = predictors.continuous
+    curves = np.sqrt(0.25 + predictors.values[places] ** 2)
+    for variable in variables:
+        link = link_of(variable, len(known))
+        among = known[:, variable.measured]
+        seen = np.array(link.features(link.reported[variable.measured]))
+        unexplained, beyond = (
+            _residuals(own, among) for own in (seen, curves[:, variable.measured])
+        )
+        for place, curve, new in zip(places, curves, beyond, strict=True):
+            scores = unexplained * new
+            if new.std() > 1e-6 and (scores.sum(1) ** 2 > _BENT * (scores**2).sum(1)).any():
+                added[predictors.columns[place]] = curve
+    return predictors.with_curves(added) if added else predictors
+
+
+def _residuals(values: Floats, known: Floats) -> Floats:
+    return np.asarray(values - np.linalg.lstsq(known.T, values.T)[0].T @ known)
+
+
+def _not_normal(residuals: Floats) -> str | None:
+    """Describe a departure from normality that is both large and beyond chance."""
+    standard = standardize(residuals[None])[0][0]
+    squares, error = standard**2, np.sqrt(6 / len(standard))
+    skewness, kurtosis = np.mean(squares * standard), np.mean(squares**2) - 3
+    if abs(skewness) > max(_SKEWED, 5 * error):
+        return f"a skewness of {skewness:.1f}"
+    return f"an excess kurtosis of {kurtosis:.1f}" if kurtosis > max(_TAILED, 16 * error) else None
+
+
+def _uneven_spread(residuals: Floats, predictors: Floats) -> str | None:
+    squares = residuals**2 / np.mean(residuals**2)
+    explained = (squares - _residuals(squares[None], predictors)[0]).var()
+    pvalue = stats.chi2.sf(len(squares) * explained / squares.var(), max(len(predictors) - 1, 1))
+    uneven = explained > _UNEVEN**2 and pvalue < _DOUBTFUL_PVALUE / 10
+    return "a spread that changes with the predictors" if uneven else None
+
+
 def doubt_normality(variable: ImputedVariable, linear: Linear) -> list[str]:
-    """Warn if a continuous variable's residuals are clearly skewed on its scale."""
+    """Warn if a continuous variable's residuals are clearly not normal on its scale."""
     if variable.labels is not None or variable.below.any():
         return []
     residuals = Continuous(variable, len(linear)).fit_measured(linear)[2]
-    residuals = residuals - residuals.mean()
-    skewness = np.mean(residuals**3) / np.mean(residuals**2) ** 1.5
-    if abs(skewness) < max(_SKEWED, 5 * np.sqrt(6 / len(residuals))):
+    fault = _not_normal(residuals) or _uneven_spread(residuals, linear.fixed[:-1, variable.known])
+    if fault is None:
         return []
     message = (
-        f"{variable.name!r} is imputed as normal on {'the log' if variable.scale == 'log' else 'its own'} "
-        f"scale, where its residuals have a skewness of {skewness:.1f}. That can bias the estimates. "
-        "Transform it, give detection_limit= if small values were replaced, or use a sieve fit or "
-        "weighting, which assume no shape."
+        f"{variable.name!r} is imputed as {variable.shape}, but its residuals have {fault}. That "
+        "can bias the estimates. Transform it, give detection_limit= if small values were "
+        "replaced, or use a sieve fit or weighting, which assume no shape."
+    )
+    return [warn(ImputationWarning, message)]
+
+
+def doubt_errors(residuals: Floats, measured: Bools) -> list[str]:
+    """Warn if a linear model's errors are not normal, and selection was on the outcome."""
+    fault = _not_normal(residuals)
+    if fault is None:
+        return []
+    links = np.corrcoef(measured, [residuals, np.abs(residuals)])[0, 1:]
+    if np.abs(links).max() * np.sqrt(len(residuals)) < 4:
+        return []
+    message = (
+        f"The outcome's errors have {fault}. Imputation takes them as normal to reach the outcomes "
+        "that were seldom sampled, so the estimates can be far off. Transform the outcome, choose "
+        "another family, or use weighting if the design has weights."
     )
     return [warn(ImputationWarning, message)]
 
@@ -78,9 +141,9 @@ def _surprises(joint: Joint) -> list[tuple[str, Bools, Floats, Floats]]:
     weights = normalize(loglike + nodes.log_base)[0]
     surprises = []
     for link, candidates in zip(markers.chain, nodes.placed.working, strict=True):
-        measured, seen = link.variable.measured, link.working
+        measured, seen = link.variable.measured, link.reported
         if isinstance(link, Continuous):
-            candidates, seen = np.maximum(candidates, link.limit), np.fmax(seen, link.limit)
+            candidates = np.maximum(candidates, link.limit)
         for possible, actual in zip(link.features(candidates), link.features(seen), strict=True):
             mean = (weights * possible).sum(axis=0)
             variance = (weights * (possible - mean) ** 2).sum(axis=0)

@@ -13,7 +13,7 @@ from twophase._inputs.columns import as_indicator, has_column
 from twophase._inputs.formula import Formula, parse
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects
-from twophase._numerics.arrays import Ints, group_representatives
+from twophase._numerics.arrays import Floats, Ints, group_representatives
 from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
 from twophase.designs.adjusted.calibrated import require_whole_cohort
@@ -46,6 +46,13 @@ class ImputedCohort(Stored):
     variables: list[ImputedVariable]
     numbers: Ints
     ranks: Ints
+
+    def completed_values(self, imputed: dict[str, Floats], number: int) -> dict[str, Floats]:
+        """Return each variable (1-by-n), with row ``number`` of its ``imputed`` values filled in."""
+        values = {variable.name: variable.values[None].copy() for variable in self.variables}
+        for variable in self.variables:
+            values[variable.name][0, ~variable.known] = imputed[variable.name][number]
+        return values
 
     def fill(self, data: pd.DataFrame, values: dict[str, Any]) -> pd.DataFrame:
         """Return the data with a value for each analysed subject; other rows have none."""

@@ -1,31 +1,23 @@
 """The joint model of the outcome and the imputed variables: its fit, and draws from it.
 
-The likelihood of what was observed is maximised first. Each imputation then draws the parameters
-around that maximum, and the variables given the parameters. So imputations are independent, and no
-chain has to find its way from a crude start.
+The parameters are estimated first. Each imputation then draws them around that estimate, and the
+variables given the parameters. So imputations are independent, and no chain has to find its way
+from a crude start.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from twophase._numerics.arrays import Bools, Floats, Ints
-from twophase._numerics.candidates import choose, expected_score, missing_information, normalize
-from twophase._numerics.newton import (
-    Maximum,
-    collapsed,
-    invert_information,
-    maximize,
-    solve_information,
-)
-from twophase.imputation.markers import Markers, Placed
+from twophase._numerics.candidates import choose, normalize
+from twophase._numerics.newton import Maximum, collapsed, invert_information, maximize
+from twophase.imputation.markers import Markers
+from twophase.imputation.objective import Mixture, Nodes, Objective, ObjectiveAt
 from twophase.imputation.scores import Location, nodes_per_variable, standard_nodes
-from twophase.models.candidates import CandidateLikelihood
+from twophase.models.candidates import CandidateLikelihood, Draw
 
 MAX_CANDIDATES = 1024
 MAX_CANDIDATE_ROWS = 50_000_000
@@ -37,47 +29,6 @@ _PROPOSALS = 3
 _MAX_BATCHES = 40
 _UNMOVED = 0.01
 _EVEN_SHARE = 0.05  # of the proposals of cells, so that none is out of reach
-
-
-@dataclass(frozen=True)
-class Nodes:
-    """Every subject's candidates for integration; ``log_base`` is log(weight / density)."""
-
-    scores: Floats
-    placed: Placed
-    prepared: Any
-    log_base: Floats
-
-
-class Observed:
-    """The penalized log-likelihood of the observed data at one point."""
-
-    def __init__(self, joint: Joint, nodes: Nodes, params: Floats) -> None:
-        markers, split, self.params = joint.markers, joint.split, params
-        outcome = joint.outcome.derivatives(nodes.prepared, params[:split])
-        marker = markers.derivatives(nodes.placed, params[split:], split)
-        self.weights, total = normalize(outcome.loglike + marker.loglike + nodes.log_base)
-        self._parts, self._complete = outcome.parts + marker.parts, (outcome, marker)
-        self._precision, tilt = (np.pad(v, (split, 0)) for v in (markers.precision, markers.tilt))
-        self.value = float(total + tilt @ params - self._precision @ params**2 / 2)
-        self.score = expected_score(self._parts, self.weights, len(params))
-        self.score += tilt - self._precision * params
-
-    @cached_property
-    def complete_information(self) -> Floats:
-        """The information that complete data would be expected to have."""
-        blocks = (own.information(self.weights) for own in self._complete)
-        return np.asarray(block_diag(*blocks) + np.diag(self._precision))
-
-    @cached_property
-    def information(self) -> Floats:
-        """Minus the Hessian."""
-        missing = missing_information(self._parts, self.weights, len(self.params))
-        return self.complete_information - missing
-
-    def step(self) -> Floats:
-        """Return Newton's step."""
-        return solve_information(self.information, self.score)
 
 
 class Joint:
@@ -105,8 +56,8 @@ class Joint:
         self._check_size()
         self.location = Location.standard(markers.continuous, markers.cells, len(ranks))
         self.iterations = 0
-        nodes, found, first = self._search(np.append(outcome.start(start), markers.start()))
-        self.params, at = found.params, found.at
+        found, first = self._search(np.append(outcome.start(start), markers.start()))
+        self.params, at = found.params, found.at.with_own_metric()
         flags = (found.diverging | collapsed(at.information, first))[: self.split]
         self.diverging: Bools = flags[np.argsort(outcome.order)]
         values, vectors = np.linalg.eigh(at.information)
@@ -115,15 +66,18 @@ class Joint:
         values, vectors = np.abs(values[curved]), vectors[:, curved]
         # The symmetric root does not depend on the signs that the eigenvectors happen to have.
         self._root = (vectors / np.sqrt(values)) @ vectors.T
-        own = slice(self.split)
-        complete, observed = (
-            np.einsum("ij,ij->i", outcome.basis @ matrix[own, own], outcome.basis)
-            for matrix in (invert_information(at.complete_information), self._root @ self._root)
-        )
-        self.missing_fraction = np.where(self.diverging, 0, 1 - complete / (observed + 1e-300))
-        self._enumerated = None if markers.continuous else nodes.prepared
-        shares = at.weights.reshape(markers.cells, -1, len(ranks)).sum(axis=1)
+        self.missing_fraction = np.where(self.diverging, 0, self._missing_fraction(at.seen))
+        self._enumerated = None if markers.continuous else at.objective.seen.prepared
+        shares = at.seen.weights.reshape(markers.cells, -1, len(ranks)).sum(axis=1)
         self._cell_shares = (1 - _EVEN_SHARE) * shares + _EVEN_SHARE / markers.cells
+
+    def _missing_fraction(self, seen: Mixture) -> Floats:
+        """Estimates vary with the values that are drawn, and with the parameters behind them."""
+        own, basis = slice(self.split), self.outcome.basis
+        bread = basis @ invert_information(seen.complete_information[own, own])
+        lost = bread @ seen.missing_information[own]
+        between = (lost[:, own] * bread).sum(axis=1) + ((lost @ self._root) ** 2).sum(axis=1)
+        return np.asarray(between / (between + (bread * basis).sum(axis=1)))
 
     def _check_size(self) -> None:
         candidates = self.markers.cells * self.count**self.markers.continuous
@@ -157,72 +111,66 @@ class Joint:
                 "the transformed value in a column, and impute that."
             ) from error
 
-    def _search(self, params: Floats) -> tuple[Nodes, Maximum[Observed], Floats]:
+    def _search(self, params: Floats) -> tuple[Maximum[ObjectiveAt], Floats]:
         """Alternate between maximising and moving the nodes to where each subject's weight is."""
-        markers, first, nodes = self.markers, None, None
+        markers, unmeasured = self.markers, self.markers.unmeasured()
+        if_hidden, first, objective = self.location, None, None
         self.converged = False
         for number in range(_ROUNDS):
-            if nodes is None or markers.continuous:
-                nodes = self.nodes(markers, self.location, params, self.count)
+            if objective is None or markers.continuous:
+                seen = self.nodes(markers, self.location, params, self.count)
+                hidden = self.nodes(unmeasured, if_hidden, params, self.count)
+                objective = Objective(self.outcome, markers, seen, hidden)
             if number:
-                params = self._refresh(nodes, params)
+                params = self._refresh(objective.seen, params)
             with np.errstate(all="ignore"):
-                begun = Observed(self, nodes, params)
-            first = begun.complete_information if first is None else first
-            found = self._maximize(nodes, begun, tol=1.0 if number else 10.0, maxiter=30)
-            before, self.location = (
-                self.location,
-                self.location.updated(nodes.scores, (begun if number else found.at).weights),
-            )
+                begun = objective(params)
+            first = begun.seen.complete_information if first is None else first
+            found = self._maximize(begun, tol=1.0 if number else 10.0, maxiter=30)
+            at, before = begun if number else found.at, if_hidden
+            self.location = self.location.updated(objective.seen.scores, at.seen.weights)
+            if_hidden = if_hidden.updated(objective.hidden.scores, at.hidden.weights)
             moved, params = found.params - params, found.params
             settled = abs(moved @ found.at.information @ moved) < _SETTLED
-            if number and settled and found.converged and before.is_near(self.location):
+            if number and settled and found.converged and before.is_near(if_hidden):
                 self.converged = True
                 break
-        assert nodes is not None and first is not None
+        assert first is not None
         if np.abs(found.remaining_step).max() > 1e-3:  # to tell a slow finish from separation
-            found = self._maximize(nodes, found.at, tol=1e-9, maxiter=60)
-        return nodes, found, first
+            found = self._maximize(found.at, tol=1e-9, maxiter=60)
+        return found, first
 
     def _refresh(self, nodes: Nodes, params: Floats) -> Floats:
         own, theirs = np.split(params, [self.split])
+        log_prior = nodes.log_base + self.markers.loglike(nodes.placed, theirs)
+        own = self.outcome.refresh(nodes.prepared, own, lambda each: normalize(each + log_prior)[0])
+        return np.append(own, theirs)
 
-        def weigh(loglike: Floats) -> Floats:
-            return normalize(loglike + nodes.log_base + self.markers.loglike(nodes.placed, theirs))[
-                0
-            ]
-
-        return np.append(self.outcome.refresh(nodes.prepared, own, weigh), theirs)
-
-    def _maximize(
-        self, nodes: Nodes, start: Observed, tol: float, maxiter: int
-    ) -> Maximum[Observed]:
-        def objective(params: Floats) -> Observed:
-            return start if np.array_equal(params, start.params) else Observed(self, nodes, params)
+    def _maximize(self, start: ObjectiveAt, tol: float, maxiter: int) -> Maximum[ObjectiveAt]:
+        def objective(params: Floats) -> ObjectiveAt:
+            is_start = np.array_equal(params, start.params)
+            return start if is_start else start.objective(params, start.metric)
 
         found = maximize(objective, start.params, tol=tol, maxiter=maxiter, max_step=_MAX_STEP)
         self.iterations += found.iterations
         return found
 
-    def draw(self, rng: np.random.Generator) -> tuple[dict[str, Floats], Floats]:
-        """Return one imputation of every subject, and the model's parameters that it came from."""
+    def draw(self, rng: np.random.Generator) -> Draw:
+        """Draw the parameters, and then one imputation of every subject."""
         deviation = self._root @ rng.standard_normal(len(self.params))
         own = self.outcome.perturb(self.params[: self.split], deviation[: self.split])
-        return self.draw_given(
-            own, (self.params + deviation)[self.split :], rng
-        ), self.outcome.basis @ own
+        return self.draw_given(own, (self.params + deviation)[self.split :], rng)
 
-    def draw_given(
-        self, own: Floats, theirs: Floats, rng: np.random.Generator
-    ) -> dict[str, Floats]:
-        """Draw the variables (1-by-n) at given parameters of the outcome and of the markers."""
+    def draw_given(self, own: Floats, theirs: Floats, rng: np.random.Generator) -> Draw:
+        """Draw the variables at given parameters of the outcome and of the markers."""
         markers, subjects = self.markers, len(self.ranks)
         if markers.continuous:
-            return self._metropolis(own, theirs, rng)
+            return Draw(self._metropolis(own, theirs, rng), own)
         placed = markers.place(np.arange(markers.cells)[:, None], np.empty((0, 1, 1)), theirs)
         weights = normalize(placed.log_mass + self.outcome.loglike(self._enumerated, own))[0]
         chosen = choose(weights, self._by_id(rng.random((1, subjects))))
-        return markers.values([np.take_along_axis(each, chosen, 0) for each in placed.working])
+        values = markers.values([np.take_along_axis(each, chosen, 0) for each in placed.working])
+        return Draw(values, own, self._enumerated, chosen)
 
     def _by_id(self, numbers: Floats) -> Floats:
         """Deal random numbers out by id, so that the order of the rows makes no difference."""

@@ -1,15 +1,15 @@
 """The distribution of the imputed variables given the cheap ones, and candidates drawn from it.
 
 It is a chain of regressions: first the categories, by multinomial logits, and then the continuous
-variables, as normal on their own or a log scale. Each has the cheap predictors and the variables
-before it. A continuous candidate is named by a standard normal score: of its residual, or, below a
+variables, as normal on their own, a cube-root or a log scale. Each has the cheap predictors and the
+variables before it. A continuous candidate is named by a standard normal score: of its residual, or, below a
 detection limit, of its place among the values that are below.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 
@@ -24,7 +24,14 @@ from twophase.imputation.variables import ImputedVariable
 
 # Of a coefficient, for an indicator or two standard deviations: it only keeps sparse levels finite.
 _PRIOR_SD = 2.5
-_LOG_ADVANTAGE = 2.0  # in log-likelihood, before the log scale is preferred
+# What a scale must gain over the variable's own, in log-likelihood, to be preferred.
+_HANDICAPS = {"linear": 0.0, "log": 2.0, "root": 4.0}
+# Each scale's transform, its inverse, and the log of its derivative.
+_TRANSFORMS: dict[str, tuple[Callable[[Floats], Floats], ...]] = {
+    "linear": (lambda x: x, lambda w: w, np.zeros_like),
+    "log": (lambda x: np.log(np.maximum(x, 0)), np.exp, lambda x: -np.log(x)),
+    "root": (np.cbrt, lambda w: w * w * w, lambda x: -np.log(3 * np.cbrt(x) ** 2)),
+}
 
 
 class Categorical:
@@ -33,7 +40,7 @@ class Categorical:
     def __init__(self, variable: ImputedVariable, width: int) -> None:
         assert variable.labels is not None
         self.variable, self.working, self.known = variable, variable.values, variable.known
-        self.levels = len(variable.labels)
+        self.reported, self.levels = self.working, len(variable.labels)
         self.size = (self.levels - 1) * width
 
     def values(self, working: Floats) -> Floats:
@@ -96,18 +103,17 @@ class Continuous:
 
     def __init__(self, variable: ImputedVariable, width: int) -> None:
         self.variable, self.known, self.size = variable, variable.known, width + 1
-        self.is_log, self.below = variable.scale == "log", np.flatnonzero(variable.below)
-        values, limit = variable.values, variable.limit
-        if self.is_log:
-            with np.errstate(divide="ignore"):
-                values, limit = np.log(values), np.log(np.maximum(limit, 0))
+        self.below = np.flatnonzero(variable.below)
+        with np.errstate(divide="ignore"):
+            values, limit = map(_TRANSFORMS[variable.scale][0], (variable.values, variable.limit))
         self.center, self.spread = values[self.known].mean(), values[self.known].std()
         self.working, self.limit = ((own - self.center) / self.spread for own in (values, limit))
+        self.reported = np.where(variable.below, self.limit, self.working)
 
     def values(self, working: Floats) -> Floats:
         """Return the variable's own values; those that are known, to the last digit."""
-        values = working * self.spread + self.center
-        return np.where(self.known, self.variable.values, np.exp(values) if self.is_log else values)
+        values = _TRANSFORMS[self.variable.scale][1](working * self.spread + self.center)
+        return np.where(self.known, self.variable.values, values)
 
     def features(self, working: Floats) -> list[Floats]:
         """Return the variable as a predictor of later ones."""
@@ -178,7 +184,7 @@ class Continuous:
         found = maximize(objective, np.append(np.zeros(len(own)), 1.0), tol=0.1)
         *slopes, inverse = found.params
         jacobian = count * np.log(self.spread)
-        jacobian += np.log(self.variable.values[self.known]).sum() if self.is_log else 0.0
+        jacobian -= _TRANSFORMS[self.variable.scale][2](self.variable.values[self.known]).sum()
         params = np.append(np.divide(slopes, inverse), -np.log(inverse))
         return params, found.at.value - jacobian, found.params @ columns
 
@@ -187,17 +193,25 @@ class Continuous:
         return self.fit_measured(linear)[0]
 
 
+def link_of(variable: ImputedVariable, width: int) -> Categorical | Continuous:
+    """Return a variable's regression on ``width`` predictors."""
+    return (Continuous if variable.labels is None else Categorical)(variable, width)
+
+
 def _among(linear: Linear, kept: Bools) -> Linear:
     return Linear(linear.fixed[:, kept], [column[:, kept] for column in linear.varying])
 
 
 def choose_scale(variable: ImputedVariable, linear: Linear) -> ImputedVariable:
-    """Take a positive variable as log-normal if that fits the measured subjects clearly better."""
-    plain, logged = (replace(variable, scale=scale) for scale in ("linear", "log"))
+    """Put a positive variable on the scale on which it is most nearly normal."""
     if np.append(variable.values[variable.known], variable.limit[variable.below]).min() <= 0:
-        return plain
-    fits = [Continuous(own, len(linear)).fit_measured(linear)[1] for own in (plain, logged)]
-    return logged if fits[1] > fits[0] + _LOG_ADVANTAGE else plain
+        return replace(variable, scale="linear")
+    return max(
+        (replace(variable, scale=scale) for scale in _HANDICAPS),
+        key=lambda own: (
+            Continuous(own, len(linear)).fit_measured(linear)[1] - _HANDICAPS[own.scale]
+        ),
+    )
 
 
 @dataclass(frozen=True)
@@ -222,7 +236,7 @@ class Markers:
         self.slices: list[slice] = []
         precisions, width, start = [], len(predictors), 0
         for variable in sorted(variables, key=lambda variable: variable.labels is None):
-            link = (Continuous if variable.labels is None else Categorical)(variable, width)
+            link = link_of(variable, width)
             precisions.append(link.precision((np.arange(width) > 0) / _PRIOR_SD**2))
             self.chain.append(link)
             self.slices.append(slice(start, start := start + link.size))

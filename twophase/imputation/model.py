@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -13,11 +13,17 @@ import pandas as pd
 
 from twophase._inputs.columns import as_list
 from twophase._inputs.formula import Formula
-from twophase._numerics.arrays import Bools, Floats
+from twophase._numerics.arrays import Floats
 from twophase._support.messages import check_choice, some
 from twophase._support.parallel import Seed, check_replicates, draw_entropy, run_replicates
 from twophase.designs.base import Design
-from twophase.imputation.checks import doubt_normality, doubt_selection, given_outcome
+from twophase.imputation.checks import (
+    doubt_errors,
+    doubt_normality,
+    doubt_selection,
+    given_outcome,
+    with_curves,
+)
 from twophase.imputation.cohort import read_cohort
 from twophase.imputation.joint import Joint
 from twophase.imputation.markers import Markers, choose_scale
@@ -26,14 +32,12 @@ from twophase.imputation.predictors import choose_predictors
 from twophase.imputation.results import PooledCoxPHResults, PooledResults
 from twophase.imputation.variables import ImputedVariable, is_smooth
 from twophase.models.base import Model, Solution
-from twophase.models.candidates import CandidateLikelihood, columns_without
+from twophase.models.candidates import MAXITER, CandidateLikelihood, Refit, columns_without
 from twophase.models.results import NotValidError, ResultsWrapper
 from twophase.models.survival import SurvivalResults
 
 MAX_IMPUTED_VALUES = 500_000_000
 _FEWEST_BY_DEFAULT = 20
-_MAXITER = 100
-_SCALES = {"category": "categories", "linear": "normal", "log": "log-normal"}
 
 
 class MultipleImputation(Model):
@@ -114,12 +118,13 @@ class MultipleImputation(Model):
             model, formula, data, design, formulas, settings, options
         )
         self.given_design, template = design, cohort.template
-        self.predictors = choose_predictors(
+        straight = choose_predictors(
             cohort, self.likelihood, design, formulas, settings["independent"]
         )
-        linear = given_outcome(self.predictors, self.likelihood.response)
+        linear = given_outcome(straight, self.likelihood.response)
         variables = [choose_scale(v, linear) if v.scale == "auto" else v for v in cohort.variables]
         self.cohort = replace(cohort, variables=variables)
+        self.predictors = with_curves(straight, self.likelihood.response, variables)
         self.kind = getattr(template, "kind", None)
         self.analysis_title, self.check_selection = template.title, bool(check_selection)
         own = {name: template.options[name] for name in options if name != "subset"}
@@ -188,7 +193,7 @@ class MultipleImputation(Model):
     def joint(self) -> Joint:
         """The fit of the outcome and the imputed variables together, which imputations come from."""
         cohort, likelihood = self.cohort, self.likelihood
-        start = cohort.template._maximize(None, _MAXITER)
+        start = cohort.template._maximize(None, MAXITER)
         factors = [f for own in likelihood.formulas for term in own.parsed.terms for f in term]
         smooth = all(is_smooth(variable, factors) for variable in cohort.variables)
         markers = Markers(cohort.variables, self.predictors.values)
@@ -236,12 +241,16 @@ class MultipleImputation(Model):
             imputations = self._check_size(max(by_information, _FEWEST_BY_DEFAULT))
         task = partial(_impute_and_fit, joint, variables, cov_type)
         numbers, entropy = range(int(imputations)), draw_entropy(rng)
-        fits = list(
-            run_replicates(
-                task, numbers, entropy, n_jobs=n_jobs, progress=progress, label="imputations"
-            )
+        runs = run_replicates(
+            task, numbers, entropy, n_jobs=n_jobs, progress=progress, label="imputations"
         )
-        return self._pool(fits, cov_type, doubts).wrapped()
+        imputed = {v.name: np.empty((len(numbers), (~v.known).sum())) for v in variables}
+        fits = []
+        for number, (values, fit) in enumerate(runs):
+            fits.append(fit)
+            for every, own in zip(imputed.values(), values, strict=True):
+                every[number] = own
+        return self._pool(fits, imputed, cov_type, doubts).wrapped()
 
     def _check_size(self, imputations: int) -> int:
         count = imputations * sum(int((~own.known).sum()) for own in self.cohort.variables)
@@ -252,18 +261,22 @@ class MultipleImputation(Model):
             )
         return imputations
 
-    def _pool(self, fits: list[_Fit], cov_type: str, doubts: list[str]) -> PooledResults:
-        joint, variables = self.joint, self.cohort.variables
+    def _pool(
+        self, fits: list[Refit], imputed: dict[str, Floats], cov_type: str, doubts: list[str]
+    ) -> PooledResults:
+        joint = self.joint
         estimates = np.array([fit.params for fit in fits])
         degrees = max(self.likelihood.degrees - estimates.shape[1], 1)
         pooled = Pooled(estimates, np.mean([fit.covariance for fit in fits], axis=0), degrees)
         # The worst completed data set is fitted again, for its model to say what is wrong with it.
-        worst = max(fits, key=lambda fit: (fit.withheld.sum(), not fit.converged))
-        values = {variable.name: variable.values.copy()[None] for variable in variables}
-        for variable, imputed in zip(variables, worst.imputed, strict=True):
-            values[variable.name][0, ~variable.known] = imputed
-        model = self.likelihood.completed(values)
-        example = model.fit(cov_type, start_params=worst.params)._results
+        worst = max(range(len(fits)), key=lambda n: (fits[n].withheld.sum(), not fits[n].converged))
+        model = self.likelihood.completed(self.cohort.completed_values(imputed, worst))
+        example = model.fit(cov_type, start_params=estimates[worst])._results
+
+        if self.kind is not None and self.kind.name == "Gaussian":
+            measured = np.logical_and.reduce([own.measured for own in self.cohort.variables])
+            errors = model.endog - self.kind.mean(example.solution.at.eta)
+            doubts = doubts + doubt_errors(errors, measured)
 
         solution = Solution(self, estimates.mean(axis=0), np.nan)
         solution.converged, solution.iterations = joint.converged, joint.iterations
@@ -279,7 +292,6 @@ class MultipleImputation(Model):
         analysis = example._replace(
             params=solution.params, covariance=pooled.total, withheld=solution.diverging
         )
-        imputed = {v.name: np.array([f.imputed[n] for f in fits]) for n, v in enumerate(variables)}
         return kind(self, solution, pooled, analysis, imputed)
 
     def _solution_at(self, params: Floats) -> Solution:
@@ -293,9 +305,7 @@ class MultipleImputation(Model):
 
     def _describe(self, variable: ImputedVariable) -> str:
         unmeasured = ~variable.measured
-        text = (
-            f"{_SCALES[variable.scale]}; {unmeasured.sum():,} unmeasured ({unmeasured.mean():.1%})"
-        )
+        text = f"{variable.shape}; {unmeasured.sum():,} unmeasured ({unmeasured.mean():.1%})"
         if self.design is not None:
             failed = np.count_nonzero(
                 unmeasured & self.design.unadjusted.is_sampled[self.cohort.numbers]
@@ -304,27 +314,12 @@ class MultipleImputation(Model):
         return text + f"; {variable.below.sum():,} below the limit" * bool(variable.below.any())
 
 
-@dataclass(frozen=True)
-class _Fit:
-    imputed: list[Floats]
-    params: Floats
-    covariance: Floats
-    withheld: Bools
-    converged: bool
-
-
 def _impute_and_fit(
     joint: Joint, variables: list[ImputedVariable], cov_type: str, rng: np.random.Generator
-) -> _Fit:
-    values, start = joint.draw(rng)
-    solution = joint.outcome.completed(values)._maximize(start, _MAXITER)
-    return _Fit(
-        [values[variable.name][0, ~variable.known] for variable in variables],
-        solution.params,
-        solution.covariance(cov_type),
-        solution.diverging,
-        solution.converged,
-    )
+) -> tuple[list[Floats], Refit]:
+    draw = joint.draw(rng)
+    imputed = [draw.values[variable.name][0, ~variable.known] for variable in variables]
+    return imputed, joint.outcome.refit(draw, cov_type)
 
 
 def _check_model(model: Any, options: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ from twophase.models.sieve.cohort import Members, Variable
 from twophase.models.sieve.conditions import Observed, gather_conditions, splits_outcome
 
 _MEASURED_PER_PREDICTOR = 3
+_FEWEST_CENSORED = 10
+CENSORING = "censoring"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +40,29 @@ class ImputationPredictors(Stored):
     """
 
     values: Floats
-    names: list[str]
+    columns: list[str]  # the variable behind each row of ``values``
     suspects: dict[str, Floats]
     notes: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        """The variables, each once."""
+        return list(dict.fromkeys(self.columns[1:]))
+
+    @property
+    def continuous(self) -> list[int]:
+        """The rows that are a whole variable, with more than two values."""
+        return [
+            place
+            for place, (name, own) in enumerate(zip(self.columns, self.values, strict=True))
+            if self.columns.count(name) == 1 and name != CENSORING and not _is_indicator(own)
+        ]
+
+    def with_curves(self, curves: dict[str, Floats]) -> ImputationPredictors:
+        """Add a second term to some of the variables."""
+        values = np.vstack([self.values, _scaled(np.array([*curves.values()]))[1:]])
+        columns = [*self.columns, *(f"a curve in {name}" for name in curves)]
+        return replace(self, values=values, columns=columns)
 
 
 def choose_predictors(
@@ -53,13 +75,17 @@ def choose_predictors(
     """Gather the user's terms, the model's cheap covariates and the selection variables."""
     template = cohort.template
     measured = min((variable.measured for variable in cohort.variables), key=np.count_nonzero)
-    modelled = _model_variables(outcome)
-    own = [*modelled, *_named_variables(outcome, impute)]
+    own = [*_model_variables(outcome), *_named_variables(outcome, impute)]
     follow_up = getattr(template, "follow_up", None) if template.sample.one_row_each else None
     observed = Observed(outcome.response, follow_up)
     columns = outcome_columns(template.terms.formula)
     if design is not None:
         own += _other_endpoint(design.unadjusted, cohort, observed, columns)
+    early_exit = outcome.early_exit
+    if early_exit is not None:
+        own.append(Variable(CENSORING, (CENSORING,), early_exit[None]))
+        if np.count_nonzero(early_exit[measured] > 0) < _FEWEST_CENSORED:
+            independent = [*independent, CENSORING]
     members = Members(template.sample, design, cohort.numbers)
     rows, names, merged, suspects = gather_conditions(
         own, None, independent, members, observed, columns, measured
@@ -74,18 +100,16 @@ def choose_predictors(
             f"{measured.sum():,} measured subjects. List in independent= the variables that are "
             "unrelated to those imputed, or use a smaller model."
         )
-    in_model = {name for each in modelled for name in (each.name, *each.sources)}
-    sources = {each.name: set(each.sources) for each in own}
     sentences = {
-        "Imputation also uses {}, assumed independent of the outcome given the model's covariates.": [
-            name for name in used if not sources.get(name, {name}) <= in_model
-        ],
         "Levels with few measured subjects are merged in the imputation model: {}.": merged,
         "Selection used {}, which involves the outcome and so is not a predictor. Any other variable "
         "behind it must be named in impute=.": list(suspects),
     }
     notes = [text.format(", ".join(dict.fromkeys(n))) for text, n in sentences.items() if n]
-    return ImputationPredictors(_scaled(rows[kept]), used, suspects, notes)
+    if early_exit is not None and early_exit.max() > 0 and CENSORING not in used:
+        notes.append("Censoring is assumed unrelated to the imputed variables, given the others.")
+    behind = ["Intercept", *(names[row] for row in kept)]
+    return ImputationPredictors(_scaled(rows[kept]), behind, suspects, notes)
 
 
 def _model_variables(outcome: CandidateLikelihood) -> list[Variable]:
@@ -179,10 +203,13 @@ def _independent(rows: Floats) -> list[int]:
     return kept
 
 
+def _is_indicator(values: Floats) -> bool:
+    return bool(((values == values.min()) | (values == values.max())).all())
+
+
 def _scaled(rows: Floats) -> Floats:
     """Add a constant, and give an indicator a range of one and anything else a spread of a half."""
     scaled = standardize(rows)[0]
     for own in scaled:
-        low, high = own.min(), own.max()
-        own /= high - low if ((own == low) | (own == high)).all() else 2.0
+        own /= np.ptp(own) if _is_indicator(own) else 2.0
     return np.vstack([np.ones(rows.shape[1]), scaled])

@@ -81,11 +81,7 @@ class PooledResults(Results):
 
     def _values(self, number: int) -> dict[str, Floats]:
         self.model.sample  # noqa: B018 (refuses once the data is removed)
-        values = {}
-        for variable in self.model.cohort.variables:
-            values[variable.name] = own = variable.values.copy()
-            own[~variable.known] = self.imputed[variable.name][number]
-        return values
+        return self.model.cohort.completed_values(self.imputed, number)
 
     def completed(self, number: int) -> pd.DataFrame:
         """Return the data with one imputation filled in, numbered from 0.
@@ -111,7 +107,7 @@ class PooledResults(Results):
         """Yield the analysis model's own results on each completed data set, for diagnostics."""
         for number in range(self.imputations):
             values = self._values(number)
-            model = self.model.likelihood.completed({n: own[None] for n, own in values.items()})
+            model = self.model.likelihood.completed(values)
             model.frame = self.model.cohort.fill(self.model.frame, values)
             yield model.fit(self.cov_type, start_params=self.pooled.estimates[number])
 
@@ -194,8 +190,7 @@ class PooledCoxPHResults(PooledResults, SurvivalResults):
 
     def _solutions(self) -> Iterator[Any]:
         for number, params in enumerate(self.pooled.estimates):
-            values = {name: own[None] for name, own in self._values(number).items()}
-            yield self.model.likelihood.completed(values)._solution_at(params)
+            yield self.model.likelihood.completed(self._values(number))._solution_at(params)
 
     def _log_factor(self, solution: Any) -> float:
         """Return what moves one imputation's log hazard to the common centre, at a shift of 0."""

@@ -32,6 +32,12 @@ FEWEST_MEASURED = 10
 _MOST_VALUES = 5  # numbers that take no more values than this are categories
 _SINGLE_PRECISION = 1e-6
 _SCALES = {"C": "category", "factor": "category", "I": "linear"}
+_SHAPES = {
+    "category": "categories",
+    "linear": "normal",
+    "root": "normal in its cube root",
+    "log": "log-normal",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +49,7 @@ class ImputedVariable(Stored):
     values : numbers, or positions in ``labels``; NaN where unmeasured or below the limit.
     labels : the categories, or None for a continuous variable.
     is_number : whether the data holds it as numbers.
-    scale : "category", "linear", "log", or "auto" until one of the last two has been chosen.
+    scale : "category", "linear", "root", "log", or "auto" until one of the last three is chosen.
     limit, below : each subject's detection limit (or minus infinity), and who is below it.
     """
 
@@ -64,6 +70,11 @@ class ImputedVariable(Stored):
     def measured(self) -> Bools:
         """Flag the subjects who have a value, or are below the limit."""
         return self.known | self.below
+
+    @property
+    def shape(self) -> str:
+        """The distribution that it is given, in words."""
+        return _SHAPES[self.scale]
 
     def take(self, subjects: Ints) -> ImputedVariable:
         """Keep some subjects."""
@@ -134,7 +145,9 @@ def is_smooth(variable: ImputedVariable, factors: Sequence[Expression]) -> bool:
     own = [factor for factor in factors if variable.name in factor.values]
     if variable.scale == "log":
         return all(_is_log_of(variable.name, factor) for factor in own)
-    return variable.scale == "category" or all(factor.is_name for factor in own)
+    if variable.scale == "linear":
+        return all(factor.is_name for factor in own)
+    return variable.scale == "category" or not own
 
 
 def by_variable(given: Any, role: str, names: list[str]) -> dict[str, Any]:

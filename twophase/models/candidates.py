@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import pandas as pd
 from twophase._inputs.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._inputs.terms import Terms, evaluate_factors
-from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.candidates import Derivatives, Linear
 from twophase._numerics.scaling import standardize
 
@@ -22,6 +23,30 @@ from twophase._numerics.scaling import standardize
 Values = Mapping[str, Floats]
 Decoders = Mapping[str, Callable[[Floats], Any]]
 _ROUNDING = 1e-5  # a file may have stored the column with few digits
+MAXITER = 100
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One imputation (1-by-n values), and the likelihood's parameters that it was drawn at.
+
+    Where the variables are categories, it is the ``chosen`` one of some prepared ``candidates``.
+    """
+
+    values: dict[str, Floats]
+    params: Floats
+    candidates: Any = None
+    chosen: Ints | None = None
+
+
+@dataclass(frozen=True)
+class Refit:
+    """The fit to one completed data set, in the model's own terms."""
+
+    params: Floats
+    covariance: Floats
+    withheld: Bools
+    converged: bool
 
 
 class CandidateLikelihood(ABC):
@@ -33,15 +58,19 @@ class CandidateLikelihood(ABC):
     ----------
     basis : the matrix that turns these parameters into the model's.
     order : which of the model's parameters each of the first of these stands for.
+    anchored : which of these parameters multiply no imputed variable.
     response : each subject's outcome, as one number.
     covariates : what else is known of each subject, by name.
+    early_exit : for follow-up, a measure of being censored early, which is then positive.
     degrees : the number of observations that count towards degrees of freedom.
     """
 
     basis: Floats
     order: Ints
+    anchored: Bools
     response: Floats
     covariates: dict[str, Any]
+    early_exit: Floats | None = None
     degrees: int
 
     def __init__(self, model: Any, decoders: Decoders) -> None:
@@ -71,6 +100,11 @@ class CandidateLikelihood(ABC):
     @abstractmethod
     def completed(self, values: Values) -> Any:
         """Return the model with each subject's only candidate as its data."""
+
+    def refit(self, draw: Draw, cov_type: str) -> Refit:
+        """Fit the model to a completed data set."""
+        found = self.completed(draw.values)._maximize(self.basis @ draw.params, MAXITER)
+        return Refit(found.params, found.covariance(cov_type), found.diverging, found.converged)
 
     def refresh(self, candidates: Any, params: Floats, weigh: Callable[[Floats], Floats]) -> Floats:
         """Update whatever is not among the parameters; ``weigh`` turns ``loglike`` into weights."""
@@ -143,6 +177,11 @@ class LinearCandidates(CandidateLikelihood):
         }
         if model.offset is not None:
             self.covariates["the offset"] = self.subject_means(model.offset)
+
+    def _set_basis(self, of_coefficients: Floats, others: int) -> None:
+        """Take the standardized coefficients, and then some ``others``, as the parameters."""
+        self.basis = np.pad(of_coefficients[:, self.order], [(0, 0), (0, others)])
+        self.anchored = np.append(np.isin(self.order, self._fixed), np.ones(others, dtype=bool))
 
     def _standardize(self, scale: Floats, shift: Floats) -> None:
         """Take each column times ``scale`` plus ``shift`` as its standard form."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats, group_representatives, group_sums
+from twophase._numerics.arrays import Bools, Floats, group_representatives, group_sums
 from twophase._numerics.candidates import Derivatives, Linear, ScorePart, sum_rows
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.scaling import standardize
@@ -46,17 +46,19 @@ class CoxCandidates(LinearCandidates):
         runs = min(round(self.degrees ** (1 / 3) / 2) + 1, _MAX_RUNS)
         run = np.unique(sets.tie_starts * runs // self.degrees, return_inverse=True)[1]
         self._runs = (run == np.arange(run[-1] + 1)[:, None]).astype(np.float64)
-        self.basis = np.pad(np.diag(1 / scaling.spread)[:, self.order], [(0, 0), (0, run[-1] + 1)])
+        self._set_basis(np.diag(1 / scaling.spread), len(self._runs))
         self._offset = None if model.offset is None else model.offset - model.offset.mean()
         self._describe_subjects()
 
     def _describe_subjects(self) -> None:
         model, sample = self.model, self.model.sample
         self.response = sample.by_subject(self._event)
+        entry, exit = np.full(sample.count, np.inf), np.zeros(sample.count)
+        np.minimum.at(entry, sample.subjects, -1.0 if model.entry is None else model.entry)
+        np.maximum.at(exit, sample.subjects, model.endog)
         if model.entry is not None:
-            entry = np.full(sample.count, np.inf)
-            np.minimum.at(entry, sample.subjects, model.entry)
             self.covariates["entry time"] = entry
+        self.early_exit = _early_exit(entry, exit, self.response > 0)
         if model.strata is not None:
             # A subject whose stratum changes is described by its first.
             in_time = np.argsort(model.endog)
@@ -145,3 +147,19 @@ class CoxCandidates(LinearCandidates):
         model, sets = super().completed(values), self.model._sorted[0]
         model._sorted = sets, *standardize(model.exog.T, sets.order)
         return model
+
+
+def _early_exit(entry: Floats, exit: Floats, event: Bools) -> Floats:
+    """Return each subject's censoring martingale, weighted by the risk that censoring hides.
+
+    A variable that is correlated with it changes who stays at risk in just the way that would bias
+    a coefficient. It is zero if nobody is censored before the last event.
+    """
+    times, counts = np.unique(exit[~event], return_counts=True)
+    # At a tie the events come first, so they are not at risk of that censoring.
+    last = np.where(event, *(np.searchsorted(times, exit, side) for side in ("left", "right")))
+    intervals = Intervals(np.searchsorted(times, entry, "right"), last, len(times))
+    at_risk, later_events = intervals.totals(np.array([np.ones(len(event)), event]))
+    hidden = later_events / at_risk
+    own = np.where(event, 0.0, np.append(0.0, hidden)[last])
+    return np.asarray(own - intervals.integrals(hidden * counts / at_risk))

@@ -34,7 +34,7 @@ class GLMCandidates(LinearCandidates):
             shift[constant] = 0.0
         self._standardize(basis.diagonal(), shift)
         self._has_scale = model.kind.has_scale
-        self.basis = np.pad(basis[:, self.order], [(0, 0), (0, int(self._has_scale))])
+        self._set_basis(basis, int(self._has_scale))
         self.response, self.degrees = model.endog, len(model.endog)
         self._dispersion = 1.0
 

@@ -1,0 +1,117 @@
+"""Bias and coverage of multiple imputation under its defaults, with a new cohort each time."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+import twophase as tp
+from twophase.datasets import LUNG_FORMULA, lung_cohort
+
+pytestmark = pytest.mark.slow
+
+REPLICATES = 2000
+SURVIVAL = "Surv(time, event) ~ x * z"
+EFFECTS = {"x": 0.5, "z": 0.4, "x:z": -0.3}
+PROFILES = pd.DataFrame({"x": [0.0, 1.5], "z": [0.0, 0.0]}, ["typical risk", "high risk"])
+RATE = 0.012
+RISKS = -np.expm1(-5 * RATE * np.exp(EFFECTS["x"] * PROFILES["x"]))
+REPEATED = {"Intercept": -1.2, "x": 0.8, "z": 0.6, "x:z": -0.6, "gamma": 1.0}
+VISITS = {"id": "id", "visit": "visit", "latent": None}
+
+
+def single_cohort(size, rng):
+    z = rng.standard_normal(size)
+    x = 0.4 * z + np.sqrt(1 - 0.4**2) * rng.standard_normal(size)
+    eta = EFFECTS["x"] * x + EFFECTS["z"] * z + EFFECTS["x:z"] * x * z
+    onset, censoring = rng.exponential(np.exp(-eta) / RATE), rng.uniform(4, 10, size)
+    outcomes = {"time": np.minimum(onset, censoring), "event": onset <= censoring}
+    return pd.DataFrame({"x": x, "z": z, "y": rng.random(size) < expit(eta - 2)} | outcomes)
+
+
+def repeated_cohort(size, rng):
+    """A binary marker, and a binary covariate that predicts it, at three visits."""
+    z = rng.random(size) < 0.5
+    x = rng.random(size) < np.where(z, 0.5, 0.3)
+    ids, visits = np.divmod(np.arange(3 * size), 3)
+    cohort = pd.DataFrame({"id": ids, "visit": visits, "x": 1.0 * x[ids], "z": 1.0 * z[ids]})
+    truth = tp.MarginalizedTransition.from_formula("~ x * z", cohort, **VISITS)
+    return cohort.assign(y=truth.simulate(REPEATED, rng=rng))
+
+
+def impute(formula, cohort, design, rng, impute="x ~ 1", **options):
+    model = tp.MultipleImputation.from_formula(formula, cohort, design, impute=impute, **options)
+    return model.fit(rng=rng)
+
+
+def cox(cohort, rng):
+    design = tp.Stratified.draw(cohort, {True: 100, False: 100}, "event", rng=rng)
+    return impute(SURVIVAL, cohort, design, rng, model=tp.CoxPH)
+
+
+def logistic(cohort, rng):
+    design = tp.CaseControl.draw(cohort, "y", cases=100, rng=rng)
+    return impute("y ~ x * z", cohort, design, rng, model=tp.GLM, family="binomial")
+
+
+def longitudinal(cohort, rng):
+    design = tp.ResponsePattern.draw(cohort, "id", "y", (90, 120, 90), rng=rng)
+    return impute("y ~ x * z", cohort, design, rng, model=tp.MarginalizedTransition, **VISITS)
+
+
+def failed_assays(cohort, rng):
+    design = tp.CaseCohort.draw(cohort, "event", fraction=0.25, rng=rng)
+    failed = rng.random(len(cohort)) < np.where(cohort["event"], 0.25, 0.05)
+    fit = impute(SURVIVAL, cohort.assign(x=cohort["x"].mask(failed)), design, rng, model=tp.CoxPH)
+    risks = fit.absolute_risk(PROFILES, 5).rename(columns={"risk": "estimate"})
+    return {"coefficients": fit, "risks": risks[["estimate", "se", "lower", "upper"]]}
+
+
+def detection_limit(cohort, rng):
+    """A fifth of the cohort is below the limit, and is reported as half of it."""
+    design = tp.CaseCohort.draw(cohort, "event", fraction=0.25, rng=rng)
+    level, limit = np.exp(cohort["x"]), np.exp(-0.8416)
+    reported = cohort.assign(x=level.where(level > limit, limit / 2))
+    formula = "Surv(time, event) ~ log(x) * z"
+    return impute(formula, reported, design, rng, model=tp.CoxPH, detection_limit=limit)
+
+
+ON_LOG = {name.replace("x", "log(x)"): value for name, value in EFFECTS.items()}
+SETTINGS = {
+    "cox": (partial(single_cohort, 2000), cox, EFFECTS),
+    "logistic": (partial(single_cohort, 2000), logistic, EFFECTS | {"Intercept": -2.0}),
+    "failed-assays": (partial(single_cohort, 1500), failed_assays, EFFECTS | RISKS.to_dict()),
+    "detection-limit": (partial(single_cohort, 1500), detection_limit, ON_LOG),
+    "longitudinal": (partial(repeated_cohort, 3000), longitudinal, REPEATED),
+}
+
+
+def run(name, replicates=REPLICATES, rng=1, **options):
+    make_cohort, analysis, truth = SETTINGS[name]
+    table = tp.simulate(make_cohort, {name: analysis}, truth, replicates, rng, **options).to_frame()
+    shown = ["term", "truth", "replicates", "bias", "bias_mcse", "sd", "mean_se", "coverage"]
+    print(f"\n{name}\n{table[shown].round(4).to_string(index=False)}")
+    return table
+
+
+@pytest.mark.filterwarnings("ignore::twophase.TwoPhaseWarning")
+@pytest.mark.parametrize("name", SETTINGS)
+def test_bias_and_coverage(name):
+    table = run(name)
+    assert (table["failed"] <= 0.005 * REPLICATES).all()
+    assert (table["bias"].abs() < 0.05 * table["truth"].abs()).all()
+    assert table["coverage"].between(0.93, 0.97).all()
+
+
+@pytest.mark.parametrize("sizes", [(100, 1400, 100), (275, 1050, 275), (450, 700, 450)], ids=str)
+def test_baseline_covariates_keep_the_full_cohorts_errors(sizes):
+    cohort, layout = lung_cohort(rng=1), {"id": "id", "visit": "visit"}
+    design = tp.ResponsePattern.draw(cohort, "id", "y", sizes, rng=2)
+    model = tp.MarginalizedTransition
+    full = model.from_formula(LUNG_FORMULA, cohort, **layout).fit()
+    fit = impute(LUNG_FORMULA, cohort, design, 3, "snp ~ 1", model=model, **layout)
+    ratios = (fit.bse / full.bse)[["between(smk)", "female", "cigs", "packyears", "age", "bmi"]]
+    print(f"\n{sizes}, {fit.imputations} imputations\n{ratios.round(4).to_string()}")
+    assert ratios.between(0.9, 1.1).all()

@@ -1,0 +1,124 @@
+"""What the parameters of the imputation model are estimated from.
+
+The likelihood of what was observed has two factors: the measured values given the outcome, and the
+outcome with nothing measured. The second speaks of an imputed variable's effect only through the
+shape of the outcome's distribution, so that overdispersion, skewness or tied times pass for an
+effect, and with most subjects unmeasured it would outvote the first. It is therefore used only for
+the *anchored* parameters: those of the outcome that multiply no imputed variable.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from twophase._numerics.arrays import Floats
+from twophase._numerics.candidates import (
+    Derivatives,
+    expected_score,
+    missing_information,
+    normalize,
+)
+from twophase._numerics.newton import invert_information, solve_information
+from twophase.imputation.markers import Markers, Placed
+from twophase.models.candidates import CandidateLikelihood
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Every subject's candidates for integration; ``log_base`` is log(weight / density)."""
+
+    scores: Floats
+    placed: Placed
+    prepared: Any
+    log_base: Floats
+
+
+class Mixture:
+    """A log-likelihood that is summed over each subject's candidates, at one point."""
+
+    def __init__(self, factors: list[Derivatives], log_base: Floats, size: int) -> None:
+        self._factors, self._size = factors, size
+        self._parts = [part for factor in factors for part in factor.parts]
+        self.weights, self.value = normalize(sum((own.loglike for own in factors), log_base))
+        self.score = expected_score(self._parts, self.weights, size)
+
+    @cached_property
+    def complete_information(self) -> Floats:
+        """The information that complete data would be expected to have."""
+        return np.asarray(block_diag(*(own.information(self.weights) for own in self._factors)))
+
+    @cached_property
+    def missing_information(self) -> Floats:
+        """What is lost of that."""
+        return missing_information(self._parts, self.weights, self._size)
+
+    @cached_property
+    def information(self) -> Floats:
+        """Minus the Hessian."""
+        return self.complete_information - self.missing_information
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The model, with nodes for what is known of each subject and for nothing being known."""
+
+    outcome: CandidateLikelihood
+    markers: Markers
+    seen: Nodes
+    hidden: Nodes
+
+    def __call__(self, params: Floats, metric: Floats | None = None) -> ObjectiveAt:
+        """Evaluate it. By default the ``metric`` is this point's own."""
+        split = len(self.outcome.anchored)
+        mixtures = []
+        for nodes in (self.seen, self.hidden):
+            outcome = self.outcome.derivatives(nodes.prepared, params[:split])
+            marker = self.markers.derivatives(nodes.placed, params[split:], split)
+            mixtures.append(Mixture([outcome, marker], nodes.log_base, len(params)))
+        return ObjectiveAt(self, params, mixtures[0], mixtures[1], metric)
+
+
+class ObjectiveAt:
+    """The penalized log-likelihood of the measured values given the outcome, less U' M U / 2.
+
+    U is the score of the anchored parameters in the outcome's own likelihood, and the ``metric`` M
+    is the inverse of its variance. So the inverse of ``information`` is the estimates' covariance.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        params: Floats,
+        seen: Mixture,
+        hidden: Mixture,
+        metric: Floats | None,
+    ) -> None:
+        self.objective, self.params, self.seen, self.hidden = objective, params, seen, hidden
+        markers, anchored = objective.markers, np.flatnonzero(objective.outcome.anchored)
+        before = (len(params) - markers.size, 0)
+        self._precision, tilt = np.pad(markers.precision, before), np.pad(markers.tilt, before)
+        self._slopes, own = hidden.information[anchored], hidden.score[anchored]
+        self.metric = invert_information(self._slopes[:, anchored]) if metric is None else metric
+        penalty = own @ self.metric @ own + self._precision @ params**2
+        self.value = float(seen.value - hidden.value + tilt @ params - penalty / 2)
+        self.score = seen.score - hidden.score + own @ self.metric @ self._slopes
+        self.score += tilt - self._precision * params
+
+    @cached_property
+    def information(self) -> Floats:
+        """Minus the Hessian, but for a term in U."""
+        conditional = self.seen.information - self.hidden.information + np.diag(self._precision)
+        return np.asarray(conditional + self._slopes.T @ self.metric @ self._slopes)
+
+    def step(self) -> Floats:
+        """Return Newton's step."""
+        return solve_information(self.information, self.score)
+
+    def with_own_metric(self) -> ObjectiveAt:
+        """Return the same point, under the metric that holds here."""
+        return ObjectiveAt(self.objective, self.params, self.seen, self.hidden, None)
