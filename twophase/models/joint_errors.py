@@ -23,12 +23,22 @@ if TYPE_CHECKING:
 class HazardErrors(NamedTuple):
     """One fit's part in the errors of m estimates.
 
-    It is either unweighted ``influence`` values by subject, or a ``variance`` that is independent
-    of the other causes' events.
+    It is either unweighted ``influence`` values by subject, or a ``variance``, and a ``covariance``
+    with the fit's coefficients, that are independent of the other causes' events.
     """
 
     influence: Floats | None = None
     variance: Floats | float = 0.0
+    covariance: Floats | float = 0.0
+
+
+class _Errors(NamedTuple):
+    """All the fits' parts: influence values of the cohort and of the sample, and what is left."""
+
+    cohort: Floats
+    sampled: Floats | None
+    variance: Floats
+    covariance: Floats
 
 
 class JointErrors:
@@ -86,34 +96,86 @@ class JointErrors:
                         "any kind, and an indicator for each kind."
                     )
 
-    def variance(self, derivatives: Sequence[tuple[Floats, Floats]]) -> Floats:
-        """Return the variance of m estimates, given each fit's arguments of ``_hazard_errors``."""
+    def moments(self, by_slot: Sequence[Floats]) -> tuple[Floats, Floats]:
+        """Return the variance of m estimates, and their covariance with every fit's ``params``.
+
+        ``by_slot`` holds their derivatives in each fit's log jumps, which are m-by-K.
+        """
+        errors = self._errors(by_slot, np.zeros((len(by_slot[0]), self._bounds[-1])))
+        variance = errors.variance + np.einsum("ij,ij->j", errors.cohort, errors.cohort)
+        if errors.sampled is not None:
+            shared = self._spread(errors.sampled) + 2 * self._overlap(errors.cohort)
+            variance += np.einsum("ij,ij->j", errors.sampled, shared)
+        return variance, self._with_params(errors)
+
+    @cached_property
+    def params_covariance(self) -> Floats:
+        """The covariance of all the fits' coefficients, in the fits' order."""
+        return self._with_params(self._params)
+
+    @cached_property
+    def _bounds(self) -> Ints:
+        return np.cumsum([0, *(len(fit.baseline.center) for fit in self.fits)])
+
+    @cached_property
+    def _params(self) -> _Errors:
+        size = self._bounds[-1]
+        fixed = [np.zeros((size, len(fit.baseline.times))) for fit in self.fits]
+        return self._errors(fixed, np.eye(size))
+
+    @cached_property
+    def _weighted(self) -> tuple[SurvivalResults, Ints]:
+        """The first fit under a design, and its subjects."""
+        pairs = zip(self.fits, self._numbering[0], strict=True)
+        return next((fit, own) for fit, own in pairs if own is not None and fit.design is not None)
+
+    def _spread(self, sampled: Floats) -> Floats:
+        fit = self._weighted[0]
+        sample = fit.model.sample
+        return sample.sandwich(sampled) if fit.cov_type == "robust" else sample.both_phases(sampled)
+
+    def _overlap(self, cohort: Floats) -> Floats:
+        """Apply phase one, which is all that the sample shares with a fit that has everyone."""
+        fit, own = self._weighted
+        return fit.model.sample.weights[:, None] * cohort[own]
+
+    @cached_property
+    def _spread_params(self) -> Floats:
+        params = self._params
+        assert params.sampled is not None
+        return self._spread(params.sampled) + self._overlap(params.cohort)
+
+    def _with_params(self, errors: _Errors) -> Floats:
+        covariance = errors.covariance + errors.cohort.T @ self._params.cohort
+        if errors.sampled is not None:
+            covariance += errors.sampled.T @ self._spread_params
+            covariance += self._overlap(errors.cohort).T @ self._params.sampled
+        return covariance
+
+    def _errors(self, by_slot: Sequence[Floats], by_params: Floats) -> _Errors:
         numbers, ids = self._numbering
-        variance = np.zeros(len(derivatives[0][0]))
+        variance, covariance = np.zeros(len(by_params)), np.zeros_like(by_params)
         cohort, weighted, conditional = np.zeros((len(ids), len(variance))), [], False
-        for fit, own, arguments in zip(self.fits, numbers, derivatives, strict=True):
-            influence, independent = fit._hazard_errors(*arguments)
-            if influence is None or own is None:
-                variance, conditional = variance + independent, True
+        for i, (fit, own) in enumerate(zip(self.fits, numbers, strict=True)):
+            columns = slice(*self._bounds[i : i + 2])
+            part = fit._hazard_errors(by_slot[i], by_params[:, columns])
+            if part.influence is None or own is None:
+                variance, conditional = variance + part.variance, True
+                covariance[:, columns] = part.covariance
             elif fit.design is None:
-                cohort += group_sums(own, influence, len(ids))
+                cohort += group_sums(own, part.influence, len(ids))
             else:
-                weighted.append((fit, own, influence))
-        variance += np.einsum("ij,ij->j", cohort, cohort)
+                weighted.append((fit.design, part.influence))
         if not weighted:
-            return variance
-        fit, own, _ = weighted[0]
-        if conditional or not all(_same(fit.design, other.design) for other, *_ in weighted):
+            return _Errors(cohort, None, variance, covariance)
+        designs, influences = zip(*weighted, strict=True)
+        if conditional or not all(_same(designs[0], other) for other in designs):
             raise ValueError(
                 "Intervals need CoxPH fits that share one design, or that use the full cohort; "
                 "ConditionalLogit goes with full-cohort fits and with its own kind. Declare one "
                 "design that samples the cases of every cause, or give intervals=False."
             )
-        sample, total = fit.model.sample, np.sum([part[2] for part in weighted], axis=0)
-        spread = sample.sandwich if fit.cov_type == "robust" else sample.both_phases
-        # Only phase one is shared with a fit that has everyone.
-        shared = spread(total) + 2 * sample.weights[:, None] * cohort[own]
-        return variance + np.einsum("ij,ij->j", total, shared)
+        return _Errors(cohort, sum(influences[1:], influences[0]), variance, covariance)
 
 
 def _ids(model: Any, name: Any) -> pd.Index | None:
@@ -132,10 +194,8 @@ def _ids(model: Any, name: Any) -> pd.Index | None:
     return subjects.ids.take(subjects.of_row[rows])
 
 
-def _same(first: Design | None, second: Design | None) -> bool:
+def _same(first: Design, second: Design) -> bool:
     """Say whether two designs are one, as after saving and loading."""
-    assert first is not None
-    assert second is not None
     return first is second or (
         first.description == second.description
         and first.subjects.ids[first.sample].equals(second.subjects.ids[second.sample])

@@ -135,7 +135,7 @@ class ConditionalLogitResults(SurvivalResults):
             lambda values: values @ weights.T, lambda values: values @ weights.T**2
         )
         variance += ((2 * covariance + by_params @ self.covariance) * by_params).sum(axis=1)
-        return HazardErrors(variance=variance)
+        return HazardErrors(variance=variance, covariance=covariance + by_params @ self.covariance)
 
     def _jump_moments(
         self, add_up: Callable[[Floats], Floats], add_squares: Callable[[Floats], Floats]
