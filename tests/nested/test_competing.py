@@ -83,6 +83,21 @@ def test_a_negligible_competitor_changes_nothing(model):
     assert_allclose(*(fit.absolute_risk(profiles, TIMES, "from", c) for c in (death, None)))
 
 
+@pytest.mark.parametrize("model", [tp.CoxPH, tp.ConditionalLogit])
+@pytest.mark.parametrize("rate", [0.03, 1.0])
+@pytest.mark.parametrize("competitor", ["z + strata(sex)", "1"])
+def test_many_profiles_at_once_are_each_as_if_alone(model, rate, competitor):
+    data, profiles = cohort(rate=rate).assign(entry=0), cohort(3000, seed=1).assign(start=0.2)
+    onset = model.from_formula(ONSET, data, draw(data, entry="entry")).fit()
+    death = cox(f"Surv(entry, time, death) ~ {competitor}", data)
+    chosen = profiles.sort_values("x").iloc[[*range(0, 3000, 100), -1]]
+    together, apart = (
+        onset.absolute_risk(each, [0.2, 1, 3], "start", death, extend=True)
+        for each in (profiles, chosen)
+    )
+    assert_allclose(together.loc[chosen.index], apart, rtol=1e-7)
+
+
 def test_the_causes_risks_add_up():
     data = cohort()
     data["lost"] = (data["event"] + data["death"] == 0) & (data["site"] == 0)
@@ -182,11 +197,19 @@ def test_kaplan_meier_by_hand():
     assert_allclose(tp.kaplan_meier(data, "t", "e", start=2).to_frame()["survival"], [0.5])
 
 
-def test_split_rows_give_the_same_curve():
-    data = cohort()
-    whole = tp.kaplan_meier(data, "time", "event", entry="entry")
-    halves = tp.kaplan_meier(split_rows(data), "time", "event", entry="entry", id="id")
-    assert_allclose(halves.to_frame(), whole.to_frame())
+@pytest.mark.parametrize("competing", [None, "death"])
+@pytest.mark.parametrize("rate", [0.03, 3.0])
+@pytest.mark.filterwarnings("ignore::twophase.ExtrapolationWarning")
+def test_split_rows_and_a_design_of_everyone_give_the_same_curve(competing, rate):
+    data = cohort(rate=rate)
+
+    def table(data, **options):
+        options |= {"entry": "entry", "by": "sex", "start": 1}
+        return tp.cumulative_incidence(data, "time", "event", competing, **options).to_frame()
+
+    everyone = tp.Stratified(data, data["id"] > 0)
+    assert_allclose(table(split_rows(data), id="id"), table(data), atol=1e-12)
+    assert_allclose(table(data, design=everyone), table(data), atol=1e-12)
 
 
 def test_bands_plots_and_summaries(axes):
@@ -201,6 +224,13 @@ def test_bands_plots_and_summaries(axes):
     assert [len(axes.lines), len(axes.collections)] == [3, 3]
     assert "&lt;b&gt;$x$" in curves.summary().as_html()
     assert str(pickle.loads(pickle.dumps(curves)).summary()) == str(curves.summary())
+
+
+def test_a_curve_begins_at_the_first_entry(axes):
+    data = pd.DataFrame({"entry": [40, 41, 42], "t": [43, 44, 45], "e": [1, 0, 0]})
+    curve = tp.kaplan_meier(data, "t", "e", entry="entry")
+    assert_allclose(curve.to_frame([30, 40, 43])["survival"], [np.nan, 1, 2 / 3])
+    assert curve.plot(axes).get_xlim() == (40, 45)
 
 
 def test_a_curve_that_ends_before_others_enter_is_reported():

@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.intervals import Intervals
 from twophase._numerics.risk_sets import RiskSets
 
 _EVERYONE = 1e-10  # a share that is left over by rounding alone
@@ -44,3 +45,32 @@ class Incidence:
         values = sets.intervals.integrals(loss * (1 - self.staying) - gain * self.own)
         values[:, sets.events] += sets.spread(gain) * self.of_interest - sets.spread(loss)
         return values
+
+    def sums_of_squares(self) -> Floats:
+        """Return the sum over the rows of the squared ``influence`` on every ``risk``, in O(n).
+
+        A row's influence on ``risk[k]`` is ``a + b risk[k]``. The pair (a, b) follows one running
+        sum from the row's entry, and is fixed once the row has left.
+        """
+        sets, risk, count = self.sets, self.risk, len(self.risk)
+        first, last = sets.intervals.first, sets.intervals.last
+        gain = self.survival[:-1] / self.at_risk
+        loss = np.array([-risk[1:], np.ones(count - 1)])
+        loss /= self.at_risk * np.where(self.staying > 0, self.staying, np.inf)
+        steps = loss * (1 - self.staying)
+        steps[0] -= gain * self.own
+        running = np.cumsum(np.pad(steps, ((0, 0), (1, 0))), axis=1)
+        entered = running[:, first]
+        final = running[:, last] - entered
+        final[:, sets.events] -= sets.spread(loss)
+        final[0, sets.events] += sets.spread(gain) * self.of_interest
+
+        def squares(rows: Intervals, a: Floats, b: Floats) -> Floats:
+            sums = rows.totals(np.array([a * a, 2 * a * b, b * b]))
+            return sums[0] + risk * (sums[1] + risk * sums[2])
+
+        present, gone = Intervals(first, last, count), Intervals(last, 0 * last + count, count)
+        number, a, b = present.totals(np.array([np.ones(len(first)), *entered]))
+        now = running[0] + risk * running[1]
+        total = now * (number * now - 2 * (a + risk * b)) + squares(present, *entered)
+        return np.where((risk > 0) & (risk < 1), total + squares(gone, *final), 0.0)

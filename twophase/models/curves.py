@@ -135,7 +135,9 @@ class SurvivalCurves(Stored):
             )
         self.name = "survival" if competing is None else "risk"
         self.sample, self.follow_up, self.competing, self.groups = sample, follow_up, others, groups
-        self.start = 0.0 if start is None else float(requested_times(start, "start").item())
+        if np.ndim(start):
+            raise TypeError("start must be one time, the same for everyone.")
+        self.start = float(requested_times(start or 0.0, "start")[0])
         self.notes = [*(design.notes if design else ()), *sample.notes]
         self._report_empty_risk_sets()
 
@@ -160,6 +162,11 @@ class SurvivalCurves(Stored):
             curves.append((rows[curve.sets.order], curve))
         return curves
 
+    def _beginning(self, rows: Ints | slice) -> float:
+        """Return the time from which a curve runs: ``start``, or the first entry if that is later."""
+        entry = self.follow_up.entry
+        return self.start if entry is None else max(self.start, float(entry[rows].min()))
+
     def _report_empty_risk_sets(self) -> None:
         """With delayed entry, one early event can end a curve that later entrants contradict."""
         cut_short = np.array([(curve.staying[:-1] == 0).any() for _, curve in self._curves])
@@ -175,7 +182,13 @@ class SurvivalCurves(Stored):
         rows, curve = self._curves[group]
         return group_sums(self.sample.subjects[rows], curve.influence(counts).T, self.sample.count)
 
+    @cached_property
+    def _rows_are_independent(self) -> bool:
+        return self.sample.design is None and self.sample.one_row_each
+
     def _errors(self, group: int, counts: Ints) -> Floats:
+        if self._rows_are_independent:
+            return np.sqrt(np.maximum(self._curves[group][1].sums_of_squares()[counts], 0.0))
         distinct, which = np.unique(counts, return_inverse=True)
         variance = np.empty(len(distinct))
         step = max(1, _CHUNK_CELLS // len(self.sample.rows))
@@ -204,7 +217,7 @@ class SurvivalCurves(Stored):
 
     def _table(
         self, group: int, times: Floats, alpha: float, rng: np.random.Generator | None
-    ) -> pd.DataFrame:
+    ) -> dict[str, Floats]:
         rows, curve = self._curves[group]
         follow_up, margin = self.follow_up.take(rows), self._margin(times)
         counts = np.searchsorted(curve.times, times + margin, side="right")
@@ -218,22 +231,21 @@ class SurvivalCurves(Stored):
             risk, lower, upper = 1 - risk, 1 - upper, 1 - lower
         # After the last exit a curve is known only if nobody was left.
         unknown = (times - margin > follow_up.exit[-1]) & (curve.survival[-1] > 0)
-        unknown |= (times + margin < self.start) | (follow_up.exit[-1] < self.start)
+        unknown |= (times + margin < self._beginning(rows)) | (follow_up.exit[-1] < self.start)
         estimates = {self.name: risk, "se": se, "lower": lower, "upper": upper}
         weights = self.sample.weights[self.sample.subjects[rows]]
         at_risk = _weight_from(follow_up.exit, weights, times - margin)
         if follow_up.entry is not None:
             at_risk -= _weight_from(follow_up.entry, weights, times - margin)
         table = {name: np.where(unknown, np.nan, values) for name, values in estimates.items()}
-        index = self.groups.to_index()[[group]].repeat(len(times)) if self.groups.names else None
-        return pd.DataFrame({"time": times, **table, "at_risk": at_risk.round(8)}, index)
+        return {"time": times, **table, "at_risk": at_risk.round(8)}
 
     def _tables(
         self, times: list[Floats], alpha: float, simultaneous: bool, rng: Seed
-    ) -> list[pd.DataFrame]:
+    ) -> list[dict[str, Floats]]:
         steps = (len(curve.times) + 1 for _, curve in self._curves)
         work = sum(map(min, map(len, times), steps)) * self.sample.count
-        if work > MAX_WORK:
+        if work > MAX_WORK and not self._rows_are_independent:
             raise ValueError(
                 f"These errors take {work:,} terms; the limit is {MAX_WORK:,}. Ask for fewer times."
             )
@@ -266,14 +278,17 @@ class SurvivalCurves(Stored):
         -------
         DataFrame
             ``time``, ``survival`` or ``risk``, ``se``, ``lower``, ``upper``, and the cohort's
-            estimated number ``at_risk``. Estimates are NaN after a group's follow-up ends.
+            estimated number ``at_risk``. Estimates are NaN outside a group's follow-up.
         """
         wanted = [
             curve.times[curve.own > 0] if times is None else requested_times(times)
             for _, curve in self._curves
         ]
         tables = self._tables(wanted, alpha, simultaneous, rng)
-        return pd.concat(tables) if len(tables) > 1 else tables[0]
+        columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+        if not self.groups.names:
+            return pd.DataFrame(columns)
+        return pd.DataFrame(columns, self.groups.to_index().repeat([len(own) for own in wanted]))
 
     def summary(self, times: ArrayLike | None = None, *, alpha: float = 0.05) -> Report:
         """Return the counts, and the estimates at ``times``: by default the events' quartiles."""
@@ -289,8 +304,8 @@ class SurvivalCurves(Stored):
         }
         if self.name == "risk":
             facts["Competing events"] = self.competing.sum()
-        if self.start:
-            facts["Event-free at"] = self.start
+        if beginning := self._beginning(slice(None)):
+            facts["Event-free at"] = f"{beginning:g}"
         table = self.to_frame(times, alpha=alpha).set_index("time", append=bool(self.groups.names))
         title = "Kaplan-Meier survival" if self.name == "survival" else "Cumulative incidence"
         return Report(Contents(title, facts, [table], self.notes))
@@ -308,7 +323,7 @@ class SurvivalCurves(Stored):
         for rows, curve in self._curves:
             steps = curve.times[curve.own > 0]
             chosen = np.linspace(0, len(steps) - 1, min(len(steps), _PLOTTED_TIMES)).round()
-            ends = [self.start, self.follow_up.exit[rows[-1]]]
+            ends = [self._beginning(rows), self.follow_up.exit[rows[-1]]]
             times.append(np.unique(np.append(steps[chosen.astype(np.intp)], ends)))
         ax = get_axes(ax)
         tables = self._tables(times, alpha, simultaneous, rng)
@@ -317,7 +332,8 @@ class SurvivalCurves(Stored):
                 self.groups.names, label if len(self.groups.names) > 1 else [label], strict=False
             )
             text = ", ".join(f"{name} = {value}" for name, value in values)
-            draw_band(ax, *table[["time", self.name, "lower", "upper"]].to_numpy().T, label=text)
+            limits = table["lower"], table["upper"]
+            draw_band(ax, table["time"], table[self.name], *limits, label=text)
         ax.set(
             xlabel="Time", ylabel="Survival" if self.name == "survival" else "Cumulative incidence"
         )

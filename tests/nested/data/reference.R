@@ -16,6 +16,9 @@ wilms$entry <- floor(wilms$time * (wilms$id %% 3) / 4)
 wilms$weight <- 1 + wilms$id %% 4
 times <- c(365, 1826)
 km <- summary(survfit(Surv(entry, time, event) ~ unfavorable, wilms, weights = weight, id = id, robust = TRUE), times)
+# summary()'s n.risk is taken at the next exit, by which more have entered, so count directly.
+at_risk <- sapply(split(wilms, wilms$unfavorable), function(group)
+  sapply(times, function(t) with(group, sum(weight[entry < t & t <= time]))))
 aj <- summary(survfit(Surv(time, cause) ~ 1, wilms, weights = weight, id = id), times)
 causes <- coxph(Surv(time, cause) ~ unfavorable + age, wilms, id = id, ties = "breslow", control = tight)
 risk <- summary(survfit(causes, data.frame(unfavorable = 1, age = 3), stype = 2), times)
@@ -24,7 +27,7 @@ jsonlite::write_json(list(
   stratum = exact(infert$stratum), pooled.stratum = exact(infert$pooled.stratum),
   education = exact(infert$education), robust = describe(robust),
   wilms = describe(clogit(case ~ unfavorable + advanced + age + strata(set), sets, control = tight)),
-  kaplan_meier = list(survival = km$surv, se = km$std.err, at_risk = km$n.risk),
+  kaplan_meier = list(survival = km$surv, se = km$std.err, at_risk = as.vector(at_risk)),
   incidence = list(risk = aj$pstate[, 2], se = aj$std.err[, 2]),
   competing = as.vector(drop(risk$pstate)[, 2])
 ), "reference.json", digits = 12, auto_unbox = TRUE, pretty = TRUE)
