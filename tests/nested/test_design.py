@@ -38,7 +38,8 @@ def test_sets_and_probabilities_follow_the_definition(rules, controls):
     assert set(data["id"][design.sampled]) == set(sets["id"])
 
 
-def test_frequencies_agree_with_probabilities(rules, draws=600):
+def test_frequencies_agree_with_probabilities(rules):
+    draws = 600
     design = draw(cohort(120), controls_per_case=3, **rules)
     plan, rng, counts = design.risk_sets, np.random.default_rng(2), np.zeros(120)
     eligibility = plan.rules.eligibility(plan.cases)

@@ -1,5 +1,7 @@
 """Data as users bring it gives the clean result, or an error that names the cause."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,6 +25,15 @@ def every_result(data, sets):
     curves = tp.cumulative_incidence(data, "time", "event", "death", **options).to_frame(6)
     drawn = draw(data, **RULES).sample_weights
     return np.concatenate([*(f.tvalues for f in fits), curves.to_numpy().ravel(), np.sort(drawn)])
+
+
+def through(write, read):
+    def round_trip(frame):
+        file = io.BytesIO()
+        write(frame, file)
+        return read(io.BytesIO(file.getvalue()))
+
+    return lambda *frames: [round_trip(frame) for frame in frames]
 
 
 def yes_no(column):
@@ -49,6 +60,13 @@ CHANGES = {
     "a caliper in 4 bytes": lambda d, s: (d.astype({"bmi": "float32"}), s),
     "a caliper far from 0": lambda d, s: (d.assign(bmi=d["bmi"] + 2000), s),
     "unmeasured": lambda d, s: (d.assign(x=d["x"].where(d["id"].isin(s["id"]))), s),
+    "csv": through(pd.DataFrame.to_csv, pd.read_csv),
+    "excel": through(pd.DataFrame.to_excel, pd.read_excel),
+    "stata": through(
+        lambda frame, file: frame.rename(columns={"case": "case_"}).to_stata(file),
+        lambda file: pd.read_stata(file).drop(columns="index").rename(columns={"case_": "case"}),
+    ),
+    "parquet": through(pd.DataFrame.to_parquet, pd.read_parquet),
     "scaled": lambda d, s: (d.assign(x=d["x"] * 1e-6, z=d["z"] * 1e6 + 2000), s),
 }
 
@@ -139,6 +157,35 @@ def test_a_wrong_number_of_controls_is_reported():
     assert "number of controls" in " ".join(design.notes)
 
 
+@quietly
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        ({"match": "sex"}, "closer in 'sex' than"),
+        ({"caliper": {"bmi": 2}}, "closer in 'bmi', 'born' than"),
+        ({"counter_match": "high"}, "always differ in 'high'"),
+    ],
+)
+def test_matching_that_was_left_out_of_a_declaration_is_reported(rules, message):
+    data = cohort(2000).query("time > 1")
+    data["born"] = pd.Timestamp("1950-01-01") + pd.to_timedelta(data["bmi"], "D")
+    drawn = draw(data, **rules)
+    with pytest.warns(tp.WeightWarning, match=message):
+        design = declare(data, sets=drawn.sets)
+    assert "badly biased" in " ".join(design.notes)
+    # Columns that came from the draw or from the laboratory raise no alarm.
+    batches = drawn.sets.groupby("id")["set"].first() // 10
+    after = data.assign(
+        w=drawn.weights,
+        sampled=drawn.sampled,
+        x=data["x"].where(drawn.sampled, -99),
+        z=data["z"].where(drawn.sampled),
+        batch=data["id"].map(batches).fillna(-1),
+        label=data["id"].astype(str),
+    )
+    assert "badly biased" not in " ".join(declare(after, sets=drawn.sets, **rules).notes)
+
+
 def test_a_stratum_with_no_case_is_reported():
     data = cohort()
     away = (data["event"] == 0) & (data["time"] > 5) & (data["site"] == 0)
@@ -212,6 +259,8 @@ def test_curves_refuse():
         tp.kaplan_meier(
             data, "time", "event", by=data["sex"].where(data["site"] > 0), design=design
         )
+    with pytest.raises(TypeError, match="one time"):
+        tp.kaplan_meier(data, "time", "event", start=[1, 2])
     with pytest.raises(ValueError, match="came first"):
         tp.cumulative_incidence(data, "time", "event", data["event"] | data["death"])
     with pytest.raises(ValueError, match="limit is 1,000"):

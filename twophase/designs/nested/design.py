@@ -18,7 +18,11 @@ from twophase._support.parallel import Seed
 from twophase.designs.base import Design, Replicate
 from twophase.designs.cells import split_by_case
 from twophase.designs.cohort import CohortReader
-from twophase.designs.nested.diagnostics import check_declared_sample, report_no_chance
+from twophase.designs.nested.diagnostics import (
+    check_declared_sample,
+    report_no_chance,
+    report_undeclared_matching,
+)
 from twophase.designs.nested.matching import MatchingRules
 from twophase.designs.nested.samuelsen import (
     SamuelsenSample,
@@ -127,6 +131,8 @@ class NestedCaseControl(Design):
             )
         self._set_up(reader, risk_sets, eligibility, bool(random_cases), also_sampled, is_sampled)
         self.notes += check_declared_sample(self, risk_sets.cases)
+        if by_sets:
+            self.notes += report_undeclared_matching(self, risk_sets, eligibility, data)
         self.notes += report_no_chance(self, risk_sets)
 
     @classmethod
