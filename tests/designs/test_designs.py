@@ -183,3 +183,9 @@ def test_damaged_and_newer_files_are_refused(wilms, tmp_path):
         path.write_text(content)
         with pytest.raises(ValueError, match=message):
             tp.load_design(path)
+
+
+def test_a_draw_is_unrelated_to_data_from_the_same_seed():
+    data = pd.DataFrame({"marker": np.random.default_rng(1).random(4000)})
+    design = tp.Stratified.draw(data, 1000, rng=1)
+    assert abs(data["marker"][design.sampled].mean() - 0.5) < 0.04

@@ -121,7 +121,8 @@ class Subjects(Stored):
     def uniforms(self, rng: np.random.Generator) -> Floats:
         """Draw a number for each subject, such that shuffling the rows does not change a sample."""
         numbers = np.empty(len(self))
-        numbers[self.id_order()] = rng.random(len(self))
+        # A stream of its own, since simulated data may have come from the same seed.
+        numbers[self.id_order()] = np.random.default_rng(rng.integers(2**63)).random(len(self))
         return numbers
 
 
