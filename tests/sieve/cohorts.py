@@ -72,7 +72,8 @@ def draw(kind, data, rng, size=400):
             data, "event", external, "time", size / cases - 1, id="id", rng=rng
         )
     working = tp.CoxPH.from_formula(f"Surv(time, event) ~ {' + '.join(names)}", data).fit()
-    return tp.ResidualExtremes.draw(data, working.resid_martingale, size, id="id", rng=rng)
+    residual = working if kind == "banded residuals" else working.resid_martingale
+    return tp.ResidualExtremes.draw(data, residual, size, id="id", rng=rng)
 
 
 DESIGNS = ["case-cohort", "goodness of fit", "extreme residuals"]

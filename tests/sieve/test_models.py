@@ -201,7 +201,7 @@ def test_a_working_predictor_is_recovered_from_its_residuals(outcome, family):
         tp.SieveGLM.from_formula(
             f"{outcome} ~ x + z1",
             data,
-            tp.ResidualExtremes.draw(data, residual, 300, rng=1),
+            tp.ResidualExtremes.draw(data, residual, 300, bands=1, rng=1),
             expensive="x",
             family=family,
         ).fit()
@@ -271,3 +271,72 @@ def test_subset_and_evaluation(wilms):
         WILMS, wilms, design, ties="breslow", subset=wilms["study"] == 4
     )
     assert_allclose(part.compare_with_weighted()["weighted_se"], weighted.fit().bse, rtol=1e-6)
+
+
+def test_bands_of_the_covariates_are_not_conditioned_on(wilms):
+    working = tp.GLM.from_formula("event ~ C(stage) + age", wilms, family="binomial").fit()
+    bands = pd.qcut(working.predict(), 6, labels=False).rename("band")
+    for residual, strata in [
+        (working, bands),
+        (working.resid_response, bands),
+        (working, (wilms["age"] > 3).rename("older")),
+    ]:
+        design = tp.ResidualExtremes.draw(wilms, residual, 600, [strata, "study"], rng=1)
+        formula = "event ~ unfavorable + C(stage) + age"
+        model = tp.SieveGLM.from_formula(
+            formula, wilms, design, expensive="unfavorable", family="binomial"
+        )
+        assert model.sieve_name == "default, given C(stage), age, study"
+
+
+def test_a_continuous_selection_variable_is_not_taken_for_bands():
+    data = cohorts.cohort(1, 6, size=1000)
+    design = tp.NestedCaseControl.draw(data, "time", "event", caliper={"z3": 0.5}, rng=1)
+    model = tp.SieveCoxPH.from_formula(SURV + "x + z1", data, design, expensive="x")
+    assert model.sieve_name == "default, given z1, z3"
+
+
+def test_an_auxiliary_that_affects_the_outcome_is_refused():
+    data = cohorts.cohort(1, 6, size=2000)
+    design = tp.Stratified.draw(data, 300, rng=1)
+    model = tp.SieveGLM.from_formula("y ~ x + z2", data, design, expensive="x", auxiliary="z1")
+    with pytest.raises(ValueError, match=r"model lacks \(z1;"):
+        model.fit()
+
+
+def test_a_missing_curve_is_refused_only_where_it_misleads_the_sieve():
+    data = cohorts.cohort(1, 1, marker="curved", size=3000)
+    data["y"] += 0.4 * data["z1"] ** 2
+    few, most = (tp.Stratified.draw(data, size, rng=1) for size in (300, 2950))
+
+    def fit(terms, design, **options):
+        return tp.SieveGLM.from_formula(
+            f"y ~ {terms}", data, design, expensive="x", **options
+        ).fit()
+
+    full = tp.GLM.from_formula("y ~ x + z1", data).fit().params["x"]
+    unchecked = fit("x + z1", few, sieve="bs(z1, df=6)")
+    assert unchecked.params["x"] - full > 3 * unchecked.bse["x"]
+    with pytest.raises(ValueError, match=r"model lacks \(.*curve.* z1"):
+        fit("x + z1", few)
+    mended = fit("x + z1 + I(z1**2)", few)
+    assert abs(mended.params["x"] - 0.5) < 3 * mended.bse["x"]
+    # The curve confounds the full cohort's estimate too, and that is not the sieve's doing.
+    nearly_full = fit("x + z1", most)
+    assert abs(nearly_full.params["x"] - full) < nearly_full.bse["x"] < (full - 0.5) / 5
+    assert any("the model lacks" in note for note in nearly_full.notes)
+
+
+def test_cases_and_controls_that_do_not_overlap_are_refused(wilms):
+    wilms["marker"] = 1 * (np.random.default_rng(0).random(len(wilms)) < 0.2)
+    working = tp.GLM.from_formula("event ~ C(stage) + age", wilms, family="binomial").fit()
+
+    def fit(bands, **options):
+        design = tp.ResidualExtremes.draw(wilms, working, 400, bands=bands, rng=1)
+        formula, options = "event ~ marker + C(stage) + age", {"family": "binomial", **options}
+        return tp.SieveGLM.from_formula(formula, wilms, design, expensive="marker", **options).fit()
+
+    with pytest.raises(ValueError, match="hardly overlap"):
+        fit(1)
+    for valid in (fit(None), fit(1, independent=["stage", "age"])):
+        assert abs(valid.params["marker"]) < 3 * valid.bse["marker"] < 0.9

@@ -84,7 +84,7 @@ def test_efficiency_by_design_and_estimator():
 
 
 @pytest.mark.parametrize("external", ["right", "wrong"])
-def test_floor(external, replicates=2000):
+def test_floor(external):
     """The wrong model triples every effect, and has the sign of z3 reversed."""
     effects = pd.Series(cohorts.EFFECTS)
     if external == "wrong":
@@ -101,5 +101,5 @@ def test_floor(external, replicates=2000):
         return tp.CoxPH.from_formula(formula, data, design).fit()
 
     analyses = {f"floor {f}": partial(analysis, f) for f in (0, 0.1, 0.3, 0.5, 1)}
-    table = run(make, analyses, cohorts.truth(6, 0.5), replicates, ["x", "z1"])
+    table = run(make, analyses, cohorts.truth(6, 0.5), 2000, ["x", "z1"])
     assert table.xs(f"floor {DEFAULT_FLOOR}", level="analysis")["coverage"].min() > 0.92

@@ -1,15 +1,17 @@
 """Coverage and level of the default sieve, in cohorts of 2,000 with about 400 measured."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit, logit
 
 import twophase as tp
 from tests.sieve import cohorts
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::twophase.SieveWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::twophase.TwoPhaseWarning")]
 COLUMNS = ["failed", "bias", "sd", "mean_se", "coverage", "power"]
 
 
@@ -29,6 +31,7 @@ def judge(label, make, analysis, truth, lowest=0.93, highest=0.97, replicates=20
         result = tp.simulate(make, {label: analysis}, truth, count, entropy, progress=False)
         table = result.to_frame().set_index("term")[COLUMNS]
         print(f"\n{label}, {count} replicates\n{table.round(4)}", flush=True)
+        assert table["failed"].max() <= 0.01 * count
         return table["coverage"]
 
     coverage = run(replicates, 1)
@@ -38,8 +41,9 @@ def judge(label, make, analysis, truth, lowest=0.93, highest=0.97, replicates=20
     assert coverage.between(lowest, highest).all(), coverage
 
 
-@pytest.mark.parametrize("kind", cohorts.DESIGNS)
-@pytest.mark.parametrize("covariates", [6, 1])
+@pytest.mark.parametrize(
+    ("covariates", "kind"), [*product([6, 1], cohorts.DESIGNS), (6, "banded residuals")]
+)
 def test_cox_coverage(covariates, kind):
     def analysis(data, rng):
         fit = fit_cox(kind, data, rng)
@@ -74,7 +78,7 @@ def test_cox_level(covariates, kind):
 
 @pytest.mark.parametrize(
     ("outcome", "kind"),
-    [("case", "goodness of fit"), ("case", "extreme residuals"), ("y", "extreme residuals")],
+    [("case", "goodness of fit"), ("y", "extreme residuals")],
 )
 def test_glm_coverage(outcome, kind):
     family = "binomial" if outcome == "case" else "gaussian"
@@ -93,3 +97,43 @@ def test_glm_coverage(outcome, kind):
 
     truth = cohorts.truth(6, 0.5) | {"Intercept": cohorts.INTERCEPTS[outcome]}
     judge(f"{family}, {kind}", partial(cohorts.cohort, covariates=6), analysis, truth)
+
+
+@pytest.mark.parametrize("strata", [1, 6])
+def test_wilms_with_a_simulated_marker(strata):
+    """The real outcome is U-shaped in age, which the model ignores.
+
+    A marker of prevalence 0.2 is drawn given the outcome, with a log odds ratio of 0.5.
+    """
+    wilms = tp.datasets.wilms()
+    working = tp.GLM.from_formula("event ~ C(stage) + age", wilms, family="binomial").fit()
+    without = logit(working.predict()) - 0.11  # the log odds of those who lack the marker
+    shift = np.logaddexp(0, without) - np.logaddexp(0, without + 0.5)
+    chance = expit(logit(0.2) + 0.5 * wilms["event"] + shift)
+    options = {"strata": pd.qcut(without, strata, labels=False), "bands": 1} if strata > 1 else {}
+
+    def make(rng):
+        return wilms.assign(marker=1 * (rng.random(len(wilms)) < chance))
+
+    def analysis(data, rng):
+        design = tp.ResidualExtremes.draw(data, working, 400, rng=rng, **options)
+        fit = tp.SieveGLM.from_formula(
+            "event ~ marker + C(stage) + age", data, design, expensive="marker", family="binomial"
+        ).fit()
+        return pd.DataFrame({"estimate": fit.params, "se": fit.bse}).loc[["marker"]]
+
+    judge(f"Wilms, {strata} strata", make, analysis, {"marker": 0.5})
+
+
+@pytest.mark.parametrize(
+    "marker", ["binary", "log-normal", "curved", "product", "changing spread", "exponential errors"]
+)
+def test_markers_that_are_not_normal_and_linear(marker):
+    """A short run, whose limits are three Monte Carlo errors wide."""
+
+    def analysis(data, rng):
+        fit = fit_cox("banded residuals", data, rng)
+        return pd.DataFrame({"estimate": fit.params, "se": fit.bse}).loc[["x", "z1"]]
+
+    make = partial(cohorts.cohort, covariates=6, marker=marker)
+    judge(f"{marker} marker", make, analysis, {"x": 0.5, "z1": 0.5}, 0.917, 0.983, 400)

@@ -58,6 +58,15 @@ def read_risk(
     return values, None if follows_time else _logit(values)
 
 
+def models_events(residual: Any) -> bool:
+    """Say whether ``residual`` is the fit of a survival or a binary outcome."""
+    if not hasattr(residual, "predict"):
+        return False
+    model = residual.model
+    is_survival = isinstance(model, PHReg) or hasattr(residual, "resid_martingale")
+    return is_survival or set(np.unique(model.endog)) <= {0, 1}
+
+
 def read_residuals(reader: CohortReader, residual: Any) -> tuple[Floats, dict[str, Any]]:
     """Return each subject's residual, and its working model's score where that is known."""
     if not hasattr(residual, "predict"):
@@ -73,7 +82,7 @@ def read_residuals(reader: CohortReader, residual: Any) -> tuple[Floats, dict[st
     else:
         rows = residual.resid_response if hasattr(residual, "resid_response") else residual.resid
         score = residual.predict()
-        if set(np.unique(model.endog)) <= {0, 1}:
+        if models_events(residual):
             score = _logit(score)
     labels = getattr(model.data, "row_labels", None)
     rows, score = (

@@ -10,14 +10,21 @@ import pandas as pd
 
 from twophase._inputs.columns import Column, Columns, Groups
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._support.messages import check_count
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents, Report
 from twophase.designs.base import Design
 from twophase.designs.cells import ByStratum, sample_sizes
 from twophase.designs.cohort import Cohort, CohortReader
-from twophase.designs.external_risk import read_complete, read_residuals
+from twophase.designs.external_risk import (
+    WORKING_RISK,
+    models_events,
+    read_complete,
+    read_residuals,
+)
 
 _TIED_DIGITS = 9
+_SUBJECTS_PER_BAND = 8
 
 
 class ResidualExtremes(Design):
@@ -71,11 +78,12 @@ class ResidualExtremes(Design):
         size: ByStratum,
         strata: Columns | None = None,
         *,
+        bands: int | None = None,
         spread: Column | None = None,
         id: Column | None = None,
         rng: Seed = None,
     ) -> Self:
-        """Take the largest and the smallest residuals of each stratum.
+        """Take the largest and the smallest residuals of each stratum and band of risk.
 
         Parameters
         ----------
@@ -84,9 +92,14 @@ class ResidualExtremes(Design):
             or logistic one; or the results of such a fit to ``data``. A Cox model with no
             covariates gives Lawless's design: the earliest cases and the longest-followed controls.
         size : int or mapping
-            The number to draw from each stratum, or a total. A total goes, a pair at a time, to
-            the stratum whose next two residuals are furthest apart, after one pair to each. An
+            The number to draw from each stratum, or a total. It goes, a pair at a time, to
+            wherever the next two residuals are furthest apart, after one pair to each stratum. An
             odd subject comes from the upper tail.
+        bands : int, optional
+            Cut each stratum into this many quantile bands of the working model's risk, and take
+            the tails of each. Otherwise low-risk cases are set against high-risk controls, which
+            says little about the marker. For a fitted Cox or logistic model the default is a band
+            for every 8 subjects drawn; for a linear one, or a column of residuals, it is 1.
         spread : str or Series, optional
             The marker's expected standard deviation given the cheap covariates, up to a constant.
             Residuals are multiplied by it.
@@ -110,11 +123,14 @@ class ResidualExtremes(Design):
             raise ValueError("The residuals are all equal, so they have no tails to sample.")
         scores = np.round(scores / np.abs(scores).max(), _TIED_DIGITS)
         uniforms = reader.subjects.uniforms(np.random.default_rng(rng))
-        order = np.lexsort((uniforms, scores, groups.codes))
-        is_sampled = np.empty(len(order), dtype=bool)
-        is_sampled[order] = _tails(scores[order], groups, size)
+        sizes = sample_sizes(size, groups)
+        counts = _band_counts(bands, residual, sizes)
+        cells = _cut_into_bands(groups.codes, known.get(WORKING_RISK), counts)
+        quotas = sizes if isinstance(size, (Mapping, pd.Series)) else sizes.sum(keepdims=True)
+        is_sampled = _tails(scores, uniforms, groups.codes, cells, quotas)
         design = cls.__new__(cls)
         design._set_up(reader.cohort, is_sampled, groups, residuals, known)
+        design.bands = int(counts.max())
         return design
 
     def _set_up(
@@ -126,8 +142,8 @@ class ResidualExtremes(Design):
         known: dict[str, Any],
     ) -> None:
         selected_on = strata.to_columns() | known
-        super().__init__(cohort, is_sampled, 1.0 * is_sampled, selected_on=selected_on)
-        self.strata = strata
+        super().__init__(cohort, is_sampled, is_sampled.astype(np.float64), selected_on=selected_on)
+        self.strata, self.bands = strata, 1
         self.working_residual = residuals
 
     @property
@@ -149,6 +165,9 @@ class ResidualExtremes(Design):
         """Return the counts by stratum."""
         share = self.sample_size / self.cohort_size
         facts = {"Cohort": self.cohort_size, "Sampled": f"{self.sample_size:,} ({share:.1%})"}
+        if self.bands > 1:
+            each = " in the largest stratum" if len(self.strata) > 1 else ""
+            facts["Bands of risk"] = f"{self.bands:,}{each}"
         counts = {"cohort": self.strata.counts(), "sampled": self.strata.counts(self.is_sampled)}
         table = pd.DataFrame(counts, self.strata.to_index())
         note = f"Weights cannot represent this cohort. Valid estimators: {self.valid_estimators}."
@@ -159,20 +178,54 @@ class ResidualExtremes(Design):
         return {} if self.working_residual is None else {"residual": self.working_residual}
 
 
-def _tails(scores: Floats, strata: Groups, size: ByStratum) -> Bools:
-    """Choose among subjects who are sorted by stratum and then by score."""
-    available = strata.counts()
-    stratum = np.repeat(np.arange(len(strata)), available)
-    ends = np.cumsum(available)[stratum]
-    from_top = ends - 1 - np.arange(len(scores))
-    from_bottom = available[stratum] - 1 - from_top
-    # Subjects join in the order highest, lowest, second highest, and so on.
+def _band_counts(bands: int | None, residual: Any, sizes: Ints) -> Ints:
+    """Return the number of bands in each stratum."""
+    if bands is None:
+        return np.maximum(sizes // _SUBJECTS_PER_BAND * models_events(residual), 1)
+    if check_count("bands", bands) > 1 and not hasattr(residual, "predict"):
+        raise ValueError(
+            "bands needs the working model's risks, so pass its fitted results as residual. With "
+            "a column of residuals, give bands of your own as strata."
+        )
+    if bands > max(sizes.sum() // 2, 1):
+        raise ValueError(f"bands is {bands:,}, more than the {sizes.sum() // 2:,} pairs drawn.")
+    return np.full(len(sizes), int(bands))
+
+
+def _cut_into_bands(strata: Ints, risks: Floats | None, counts: Ints) -> Ints:
+    """Return each subject's band, numbered across the strata. Equal risks share one."""
+    if risks is None or counts.max() == 1:
+        return strata
+    within = pd.Series(risks.round(_TIED_DIGITS)).groupby(strata)
+    places = (within.rank().to_numpy() - 0.5) / np.bincount(strata)[strata]
+    bands = (places * counts[strata]).astype(np.intp)
+    return np.asarray((np.cumsum(counts) - counts)[strata] + bands)
+
+
+def _tails(scores: Floats, uniforms: Floats, strata: Ints, cells: Ints, quotas: Ints) -> Bools:
+    """Choose pairs from the two ends of the cells. ``quotas`` is by stratum, or one total."""
+    order = np.lexsort((uniforms, scores, cells))
+    scores, strata, cells = scores[order], strata[order], cells[order]
+    from_bottom = _places(cells)
+    from_top = np.bincount(cells)[cells] - 1 - from_bottom
+    # A cell's subjects join in the order highest, lowest, second highest, and so on.
     turn = np.minimum(2 * from_top, 2 * from_bottom + 1)
-    sizes: Ints = sample_sizes(size, strata)
-    if isinstance(size, (Mapping, pd.Series)):
-        return np.asarray(turn < sizes[stratum])
-    partner = ends - 1 - from_bottom
-    gap = np.where(turn < 2, np.inf, np.abs(scores - scores[partner]))
+    partner = np.arange(len(scores)) + from_top - from_bottom
+    gap = np.abs(scores - scores[partner])
+    # Ties between cells go by chance, or they would all go to the bands of lowest risk.
+    luck = uniforms[order] + uniforms[order][partner]
+    queue = np.lexsort((turn, luck, turn // 2, -gap, strata))
+    places = _places(strata[queue])
+    if len(quotas) > 1:
+        taken = queue[places < quotas[strata[queue]]]
+    else:
+        keys = (turn[queue], luck[queue], turn[queue] // 2, -gap[queue], places >= 2)
+        taken = queue[np.lexsort(keys)[: quotas[0]]]
     chosen = np.zeros(len(scores), dtype=bool)
-    chosen[np.lexsort((turn, stratum, turn // 2, -gap))[: sizes.sum()]] = True
+    chosen[order[taken]] = True
     return chosen
+
+
+def _places(codes: Ints) -> Ints:
+    """Count from zero within each run of sorted codes."""
+    return np.asarray(np.arange(len(codes)) - np.searchsorted(codes, codes))

@@ -15,7 +15,7 @@ from twophase._numerics.sieve.outcomes import Linear, ProportionalHazards
 from twophase._numerics.sieve.problem import Products, SieveProblem
 from twophase._numerics.sieve.step import SievePoint
 
-_ROUGH_ACCURACY, _ROUGH_DECREMENT = 1e-4, 20.0
+ROUGH_ACCURACY, _ROUGH_DECREMENT = 1e-4, 20.0
 _ACCURACY, _DECREMENT = 1e-7, 1e-6
 _PROFILE_STEPS = 200
 _DIVERGING_PREDICTOR = 0.01
@@ -63,9 +63,9 @@ class StandardisedSieve:
         offset = problem.offset / self._unit
         self.to_params = np.diag(self._unit / scale)
         self.to_params[constant] -= np.outer(1 / mean[constant], self._unit * self.centre / scale)
-        terms, self._to_terms = _centred_terms(columns, self.centre, scale)
+        terms, self.to_terms = _centred_terms(columns, self.centre, scale)
         self.problem = replace(problem, outcome=outcome, columns=terms, offset=offset)
-        self.likelihood = SieveLikelihood(self.problem, self._to_terms)
+        self.likelihood = SieveLikelihood(self.problem, self.to_terms)
 
     def start(self, params: Floats | None = None) -> Floats:
         """Return starting values: no tilt, and by default no effects."""
@@ -80,7 +80,7 @@ class StandardisedSieve:
             if not likelihood.has_sigma:
                 level = np.log(level / (1 - level))
             column = int(self._constant.argmax())
-            sign = np.sign(self._to_terms[:, column] @ problem.columns.cheap[:, 0])
+            sign = np.sign(self.to_terms[:, column] @ problem.columns.cheap[:, 0])
             start[column] = sign * (level - problem.offset.mean())
         if likelihood.grid is not None:
             risk = np.exp(likelihood.state(start).slopes[0])
@@ -91,7 +91,7 @@ class StandardisedSieve:
 
     def approach(self, start: Floats, maxiter: int) -> tuple[Floats, int]:
         """Return a point near the maximum, found on few nodes, and the steps that it took."""
-        objective = partial(self.likelihood.evaluate, accuracy=_ROUGH_ACCURACY)
+        objective = partial(self.likelihood.evaluate, accuracy=ROUGH_ACCURACY)
         near = maximize(objective, start, maxiter=maxiter, tol=_ROUGH_DECREMENT)
         if not near.converged or near.iterations == maxiter:
             return near.params, near.iterations
@@ -117,7 +117,7 @@ class StandardisedSieve:
         """Replace the tilt by one that extends it, and extend the parameters with zeros."""
         place, added = self.likelihood.tilt.stop, len(tilt) - len(self.problem.tilt)
         self.problem = replace(self.problem, tilt=tilt)
-        self.likelihood = SieveLikelihood(self.problem, self._to_terms)
+        self.likelihood = SieveLikelihood(self.problem, self.to_terms)
         return np.insert(params, place, np.zeros(added))
 
     def summarise(self, maximum: Maximum[SievePoint]) -> SieveFit:
@@ -155,7 +155,7 @@ class StandardisedSieve:
         """Flag the infinite coefficients. Centring makes the intercept move with any of them."""
         own = self.likelihood.coefficients
         columns = self.problem.columns
-        slopes = columns.slopes(self._to_terms @ maximum.remaining_step[own])
+        slopes = columns.slopes(self.to_terms @ maximum.remaining_step[own])
         # Nearly collinear columns also leave long steps, but those cancel in the predictor.
         moves = (np.abs(columns.features).max(axis=1) @ np.abs(slopes)).max() > _DIVERGING_PREDICTOR
         flags = maximum.diverging[own] & moves

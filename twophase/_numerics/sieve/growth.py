@@ -15,24 +15,33 @@ from scipy.linalg import qr
 from scipy.special import chdtrc
 
 from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.newton import solve_information
 from twophase._numerics.sieve.fit import SieveFit, StandardisedSieve
 from twophase._numerics.sieve.likelihood import SieveLikelihood
+from twophase._numerics.sieve.misfit import Misfit, find_misfit
 from twophase._numerics.sieve.problem import Products, SieveProblem
+from twophase._numerics.sieve.selection import select_forward
 
 _MAX_ROUNDS = 4
 _DEPENDENT = 1e-6
 _MAX_PAIRED = 12
+_MISFIT_KNOTS = 3
 _WINSOR = 4.0
+
+# The conditions that a term multiplies: one twice for a curve, and none for a fitted index.
+Makers = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class GrownSieve:
-    """The fit, the tilt that it ended with, and what the sample says about that tilt."""
+    """The fit, the number of terms that its tilt grew by, and what the data say against it."""
 
     fit: SieveFit
-    tilt: Products
     added: int
     suspect_pvalues: Floats
+    confounding: float = 0.0  # the share of the sample's residuals that the conditions explain
+    misfit: Misfit | None = None
+    misfit_makers: tuple[Makers, ...] = ()
 
 
 def fit_default_sieve(
@@ -42,14 +51,14 @@ def fit_default_sieve(
     start: Floats | None = None,
     maxiter: int = 100,
 ) -> GrownSieve:
-    """Fit with a tilt on ``conditions`` (variables by subjects).
+    """Fit with a tilt on ``conditions`` (variables by subjects, none of them redundant).
 
     Each suspect is a block of variables that the sieve may not condition on because they involve
     the outcome. Its p-value tests whether it still predicts the expensive covariates.
     """
     measured = np.flatnonzero(problem.point >= 0)
     points = problem.point[measured]
-    linear = _standardise(conditions[independent_rows(conditions)])
+    linear = _standardise(conditions)
     features = problem.columns.features
     primary = _standardise(features[independent_rows(features[:, points])], points)
     tilt = Products(
@@ -62,13 +71,17 @@ def fit_default_sieve(
     params, iterations = sieve.approach(sieve.start(start), maxiter)
 
     features = np.vstack([primary, _shape_features(problem.columns.features, points)])
+    knots = round(len(measured) ** 0.25)
     for _ in range(_MAX_ROUNDS if first else 0):
         tests = _ScoreTests(sieve.likelihood, params, features)
-        cheap, cheap_of, feature_of = _candidates(sieve, params, linear, len(primary))
+        cheap, _ = _candidates(sieve, params, linear, len(primary), knots)
         shapes = np.arange(len(primary), len(features))
         simple = np.arange(len(linear) + len(primary))
-        cheap_of = np.concatenate([cheap_of, np.tile(simple, len(shapes))])
-        feature_of = np.concatenate([feature_of, shapes.repeat(len(simple))])
+        further = np.arange(len(simple), len(cheap))
+        cheap_of = np.concatenate([np.tile(further, len(primary)), np.tile(simple, len(shapes))])
+        feature_of = np.concatenate(
+            [np.arange(len(primary)).repeat(len(further)), shapes.repeat(len(simple))]
+        )
         room = int(np.sqrt(len(measured))) * len(primary) - (len(tilt) - first)
         # Schwarz's threshold, raised where the candidates are so many that some would pass it.
         threshold = max(np.log(len(measured)), 2 * np.log(len(cheap_of) + 1))
@@ -85,7 +98,14 @@ def fit_default_sieve(
         tests = _ScoreTests(sieve.likelihood, maximum.params, features)
         pvalues = np.array([tests.pvalue(each[:, measured], len(primary)) for each in suspects])
     fit = sieve.summarise(replace(maximum, iterations=iterations + maximum.iterations))
-    return GrownSieve(fit, tilt, len(tilt) - first, pvalues)
+    if not first:
+        return GrownSieve(fit, 0, pvalues)
+    cheap, makers = _candidates(sieve, maximum.params, linear, len(primary), _MISFIT_KNOTS)
+    varying = np.flatnonzero(cheap.std(axis=1) > 0.5)
+    misfit = find_misfit(problem, fit, cheap[varying])
+    lacking = tuple(makers[varying[term]] for term in misfit.terms) if misfit else ()
+    confounding = tests.confounding(linear[:, measured])
+    return GrownSieve(fit, len(tilt) - first, pvalues, confounding, misfit, lacking)
 
 
 def independent_rows(rows: Floats) -> Ints:
@@ -104,10 +124,11 @@ class _ScoreTests:
         problem, subjects, nodes = likelihood.problem, likelihood.measured, likelihood.nodes
         assert nodes is not None
         state = likelihood.state(params)
-        values = likelihood.integrand(state, subjects, nodes.points)[1]
+        density, values = likelihood.integrand(state, subjects, nodes.points)
         values = np.exp(values - values.max(axis=0))
         to_nodes = state.masses[:, None] * nodes.interpolation_at(likelihood.cells.point)
         values /= to_nodes.sum(axis=0) @ values
+        self._outcome_residuals = to_nodes.sum(axis=0) @ (values * density.score)
         mean = features @ to_nodes @ values
         self._covariance = (features[:, None] * features) @ to_nodes @ values - mean[:, None] * mean
         self._residuals = features[:, problem.point[subjects]] - mean
@@ -139,6 +160,14 @@ class _ScoreTests:
         chosen, total = self._forward(np.tile(cheap, (features, 1)), feature_of, 0, len(feature_of))
         return float(chdtrc(len(chosen), total)) if chosen else 1.0
 
+    def confounding(self, cheap: Floats) -> float:
+        """Return the share of the outcome's residuals that some variables explain in the sample.
+
+        The residuals are given the cheap data alone, so in the cohort the share is zero.
+        """
+        columns, residuals = _standardise(cheap).T, _standardise(self._outcome_residuals[None])[0]
+        return float(np.var(columns @ solve_information(columns.T @ columns, residuals @ columns)))
+
     def _forward(
         self, cheap: Floats, feature_of: Ints, threshold: float, most: int
     ) -> tuple[list[int], float]:
@@ -154,55 +183,33 @@ class _ScoreTests:
         # Where the sample scatters more than the fit expects, a few outliers would pass any test.
         floor = _DEPENDENT * np.diagonal(variance) + 1e-12
         inflation = np.maximum(1.0, (contributions**2).sum(axis=1) / (floor / _DEPENDENT))
-
-        def sweep(row: int) -> None:
-            slope = variance[row] / variance[row, row]
-            score[:] -= slope * score[row]
-            variance[:] -= np.outer(slope, variance[row])
-
-        for row in range(known):
-            if variance[row, row] > floor[row]:
-                sweep(row)
-        chosen: list[int] = []
-        total = 0.0
-        while len(chosen) < most:
-            left = np.diagonal(variance)
-            statistics = np.where(left > floor, score**2 / np.maximum(left, floor) / inflation, 0)
-            best = int(statistics.argmax())
-            if not statistics[best] > threshold:
-                break
-            chosen.append(best - known)
-            total += statistics[best]
-            sweep(best)
-        return chosen, total
+        return select_forward(score, variance, known, floor, threshold, most, inflation)
 
 
 def _candidates(
-    sieve: StandardisedSieve, params: Floats, linear: Floats, features: int
-) -> tuple[Floats, Ints, Ints]:
-    """Return cheap variables, and the pairs of one of them and a leading feature to test.
-
-    The variables start with the linear ones and each feature's fitted index.
-    """
+    sieve: StandardisedSieve, params: Floats, linear: Floats, features: int, knots: int
+) -> tuple[Floats, list[Makers]]:
+    """Return the linear variables, each feature's fitted index, and then curves and products."""
     state = sieve.likelihood.state(params)
     indexes = _standardise(state.tilt_slopes[:features])
-    risk = state.slopes[:1]
-    smooth = np.vstack([linear, indexes, _standardise(risk)]) if len(linear) > 1 else linear
+    smooth = linear
+    if len(linear) > 1:
+        smooth = np.vstack([linear, indexes, _standardise(state.slopes[:1])])
     smooth = np.clip(smooth, -_WINSOR, _WINSOR)
-    curved = [row for row in smooth if ((row > row.min()) & (row < row.max())).any()]
-    knots = round(len(sieve.likelihood.measured) ** 0.25)
-    levels = np.arange(1, knots + 1) / (knots + 1)
-    terms = [row * row * power for row in curved for power in (1.0, row)]
-    for row, quantiles in zip(
-        curved, np.quantile(curved, levels, axis=1).T if curved else [], strict=True
-    ):
-        terms.extend(np.maximum(row - knot, 0) for knot in quantiles)
+    makers: list[Makers] = [(row,) for row in range(len(linear))] + [()] * features
+    terms = []
+    for number, row in enumerate(smooth):
+        if ((row > row.min()) & (row < row.max())).any():
+            bends = np.quantile(row, np.arange(1, knots + 1) / (knots + 1))
+            terms += [row * row, row * row * row, *(np.maximum(row - at, 0) for at in bends)]
+            makers += [(number, number) if number < len(linear) else ()] * (2 + knots)
     strength = np.abs(params[sieve.likelihood.tilt][: features * len(linear)])
     paired = np.argsort(-strength.reshape(features, -1).max(axis=0))[:_MAX_PAIRED]
-    terms.extend(smooth[a] * smooth[b] for a, b in combinations(paired, 2))
-    cheap = np.vstack([linear, indexes, _standardise(np.reshape(terms, (-1, linear.shape[1])))])
-    further = np.arange(len(linear) + features, len(cheap))
-    return cheap, np.tile(further, features), np.arange(features).repeat(len(further))
+    for a, b in combinations(sorted(paired.tolist()), 2):
+        terms.append(smooth[a] * smooth[b])
+        makers.append((a, b))
+    further = _standardise(np.reshape(terms, (-1, linear.shape[1])))
+    return np.vstack([linear, indexes, further]), makers
 
 
 def _shape_features(features: Floats, points: Ints) -> Floats:

@@ -223,7 +223,7 @@ class SieveLikelihood:
         hazard_score, hazard, jumps = np.empty(0), None, np.exp(params[self.hazard])
         if self.grid is not None:
             fitted = jumps * self.grid.at_risk(-sums.nuisance_score)
-            sums.value += self.grid.events @ params[self.hazard]
+            sums.value += float(self.grid.events @ params[self.hazard])
             hazard_score = self.grid.events - fitted
             # The two counts agree at the maximum, and their mean gives the better step before it.
             complete = (self.grid.events + fitted) / 2 / jumps**2

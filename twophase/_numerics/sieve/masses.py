@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.arrays import Floats, Ints, group_sums
 from twophase._numerics.sieve.nodes import Nodes
 from twophase._numerics.sieve.problem import Basis
 
@@ -35,11 +35,11 @@ class Cells:
         function = keys // size
         edges = np.searchsorted(function, np.arange(basis.size + 1))
         spans = [slice(*span) for span in pairwise(edges)]
-        return cls(keys % size, function, np.bincount(cell, basis.values[present]), spans)
+        return cls(keys % size, function, group_sums(cell, basis.values[present], len(keys)), spans)
 
     def totals(self, values: Floats) -> Floats:
         """Give each cell the sum over its basis function's cells."""
-        return np.bincount(self.function, values)[self.function]
+        return group_sums(self.function, values, len(self.spans))[self.function]
 
     def normalise(self, log_masses: Floats) -> Floats:
         """Return masses that sum to one for each basis function."""

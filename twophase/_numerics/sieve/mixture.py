@@ -71,7 +71,7 @@ def add_measured(sums: Sums, block: Block, density: Density) -> None:
     sums.value += density.log.sum()
     sums.score[:terms] += columns @ density.score[0]
     sums.information[:terms, :terms] += (columns * density.curvature) @ columns.T
-    if density.nuisance_score is not None:
+    if density.nuisance_score is not None and density.mixed_curvature is not None:
         sums.nuisance_score[block.subjects] = density.nuisance_score[0]
         sums.add_nuisance_cross(block, np.arange(terms), columns * density.mixed_curvature)
     if density.nuisance_curvature is not None:
@@ -112,7 +112,7 @@ def add_unmeasured(
     sums.value += log_total.sum()
     sums.score += expected.sum(axis=1)
     sums.node_weights[block.functions] += block.basis @ ratio.T
-    _add_term_information(sums.information[:terms, :terms], multiples, of_term, information)
+    add_term_information(sums.information[:terms, :terms], multiples, of_term, information)
 
     place = terms + 1 + np.concatenate([each.place for each in active])
     mass_scores = _in_directions(active, block.basis, ratio)
@@ -168,16 +168,15 @@ def add_normaliser(
     sums.value -= log_total.sum()
     sums.score[own] -= expected.sum(axis=1)
     sums.node_weights[0] -= ratio.sum(axis=1)
-    _add_term_information(sums.information[own, own], multiples, of_term, covariance)
+    add_term_information(sums.information[own, own], multiples, of_term, covariance)
     on_nodes = (ratio @ multiples.T) * features[of_term].T - ratio @ expected.T
     sums.information[place, own] += masses.derivative @ on_nodes
     mass_scores = masses.derivative @ ratio
     sums.information[place, place] -= mass_scores @ mass_scores.T
 
 
-def _add_term_information(
-    total: Floats, multiples: Floats, of_term: Ints, channels: Floats
-) -> None:
+def add_term_information(total: Floats, multiples: Floats, of_term: Ints, channels: Floats) -> None:
+    """Add the terms' products, given those of their channels for each subject."""
     for channel, with_others in enumerate(channels):
         rows = of_term == channel
         total[rows] += multiples[rows] @ (multiples * with_others[of_term]).T

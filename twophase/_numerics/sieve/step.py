@@ -74,17 +74,22 @@ class SievePoint:
         excess = max(1.0, predictor / _MAX_PREDICTOR_CHANGE, np.abs(logs).max() / _MAX_LOG_CHANGE)
         return np.asarray(np.concatenate([step[:dense], logs]) / excess)
 
+    def profiled_information(self) -> tuple[Floats, Floats]:
+        """Eliminate the baseline hazard; also return how it falls as the other parameters rise."""
+        information = self._with_mass_counts(np.ones(len(self.masses)))
+        solved = self.hazard_cross
+        if self.hazard is not None:
+            solved = self.hazard.solve(self.hazard_cross)
+            information -= self.hazard_cross.T @ solved
+        return information, solved
+
     def covariance_root(self) -> tuple[Floats, Floats, Floats]:
         """Factor the covariance at a maximum, the baseline hazard's own part aside.
 
         Returns the loadings, on independent standard normal variables, of the dense parameters,
         the cumulative hazards and the mass directions. They are NaN if the point is not a maximum.
         """
-        information = self._with_mass_counts(np.ones(len(self.masses)))
-        solved = self.hazard_cross
-        if self.hazard is not None:
-            solved = self.hazard.solve(self.hazard_cross)
-            information -= self.hazard_cross.T @ solved
+        information, solved = self.profiled_information()
         information += _SINGULAR * np.eye(len(information))
         try:
             root = np.linalg.inv(np.linalg.cholesky(information)).T

@@ -13,8 +13,8 @@ from twophase._inputs.transforms import Category
 from twophase._numerics.arrays import Floats
 from twophase._support.messages import some
 from twophase.designs.base import Design
-from twophase.models.sieve.base import SieveInput
 from twophase.models.sieve.cohort import Members, SplitColumns, Variable, require_measured
+from twophase.models.sieve.formulas import SieveInput
 
 
 def read_arrays(
@@ -61,7 +61,7 @@ def read_arrays(
     split = SplitColumns.build(
         np.array([np.ones(len(kept)) if c else v for c, v in zip(is_costly, values, strict=True)]),
         np.vstack([np.ones(measured.sum()), *(values[a] for a in np.flatnonzero(is_costly))]),
-        np.cumsum(is_costly) * is_costly,
+        np.where(is_costly, np.cumsum(is_costly), 0),
         measured,
     )
     variables = [

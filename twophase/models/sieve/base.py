@@ -1,22 +1,19 @@
-"""What the sieve models share: reading the cohort, choosing the sieve, and the fit."""
+"""What the sieve models share: setting up the sieve, and the fit."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from functools import cached_property, partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from twophase._inputs.columns import Columns, as_list, get_column
 from twophase._inputs.formula import Formula
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates, Factor
-from twophase._numerics.arrays import Floats, Ints, group_representatives
+from twophase._numerics.arrays import Floats, group_representatives
 from twophase._numerics.newton import collapsed, invert_information
 from twophase._numerics.scaling import standardize
 from twophase._numerics.sieve.fit import SieveFit, fit_sieve
@@ -25,45 +22,19 @@ from twophase._numerics.sieve.influence import influence
 from twophase._numerics.sieve.outcomes import Outcome
 from twophase._numerics.sieve.problem import Basis, Products, SieveProblem
 from twophase._support.messages import counted, some
-from twophase._support.warnings import SieveWarning, warn
+from twophase._support.warnings import SieveWarning
 from twophase.designs.base import Design
 from twophase.models.base import Model, Solution
-from twophase.models.sieve.basis import crossed_basis, read_sieve
+from twophase.models.sieve.basis import crossed_basis
 from twophase.models.sieve.cohort import (
-    Members,
-    SplitColumns,
     Variable,
-    require_measured,
-    split_formula,
 )
-from twophase.models.sieve.conditions import Conditions, Observed, as_variable, choose_conditions
+from twophase.models.sieve.conditions import Conditions, Observed, choose_conditions
+from twophase.models.sieve.formulas import SieveInput, read_formula
+from twophase.models.sieve.verdicts import judge
+from twophase.models.sieve.weighted import WeightedModel
 
 MAX_COEFFICIENTS = 200
-_REFUSED_PVALUE = 1e-6
-_DOUBTFUL_PVALUE = 1e-3
-
-
-@dataclass(frozen=True)
-class SieveInput:
-    """What either constructor has read, apart from the outcome."""
-
-    members: Members
-    columns: SplitColumns
-    covariates: Covariates
-    expensive: list[str]
-    variables: list[Variable]
-    auxiliary: list[Variable] | None
-    independent: list[str]
-    sieve: dict[str, Factor] | None
-    sieve_sources: list[str]
-
-
-class WeightedModel(NamedTuple):
-    """How to make the weighted model: a constructor, the outcome's columns, and a formula to extend."""
-
-    make: Callable[..., Any]
-    columns: dict[str, Any]
-    formula: str
 
 
 class SieveSolution(Solution):
@@ -108,53 +79,10 @@ class SieveModel(Model):
         read_outcome: Callable[[Self, Formula, Rows], Observed],
         **options: Any,
     ) -> Self:
-        formula = Formula.read(formula, data)
-        expensive = _expensive_columns(options["expensive"], formula, data)
-        sieve, auxiliary = options["sieve"], options["auxiliary"]
-        if sieve is not None:
-            if not isinstance(sieve, (str, Formula)):
-                raise TypeError(
-                    f"sieve must be a formula, such as 'C(bins)'; got {type(sieve).__name__}."
-                )
-            sieve = options["sieve"] = Formula.read(sieve, data)
-        outcome_columns = (
-            formula.columns_of([formula.parsed.response]) if formula.parsed.response else []
-        )
-        further = [get_column(data, spec, "auxiliary") for spec in as_list(auxiliary)]
-        conditioned = [*(sieve.columns if sieve else ()), *(column.name for column in further)]
-        barred = [name for name in conditioned if name in (*expensive, *outcome_columns)]
-        if barred:
-            raise ValueError(
-                f"The sieve cannot condition on {some(barred)}: it describes the expensive "
-                "covariates given cheap ones, and never given the outcome."
-            )
-        cheap = [name for name in formula.required() if name not in expensive]
-        cheap += sieve.required() if sieve else []
-        cheap += [spec for spec in as_list(auxiliary) if isinstance(spec, str)]
-        members, measured = Members.of_frame(data, design, options["subset"]).read(
-            data, cheap, expensive
-        )
-        require_measured(measured, expensive)
-        rows = Rows(data, members.sample.rows)
         model = cls.__new__(cls)
-        observed = read_outcome(model, formula, rows)
-        terms, covariates, columns, variables = split_formula(
-            formula, rows, measured, expensive, cls._has_intercept
+        given, observed, outcome_columns, labels = read_formula(
+            formula, data, design, partial(read_outcome, model), cls._has_intercept, options
         )
-        given = SieveInput(
-            members,
-            columns,
-            covariates,
-            expensive,
-            variables,
-            None
-            if auxiliary is None
-            else [as_variable(rows.column(c, "auxiliary")) for c in further],
-            [str(name) for name in as_list(options["independent"])],
-            None if sieve is None else read_sieve(sieve, rows),
-            [] if sieve is None else sieve.columns,
-        )
-        labels = {"outcome": formula.outcome, "names": terms.names, "terms": terms, "frame": data}
         model._set_up(given, observed, outcome_columns, **labels, options=options)
         return model
 
@@ -286,26 +214,14 @@ class SieveModel(Model):
                 problem, self.conditions.values, [*suspects.values()], start, maxiter
             )
             solution = SieveSolution(self, grown.fit, grown.added)
-            for name, pvalue in zip(suspects, grown.suspect_pvalues, strict=True):
-                if grown.fit.converged and pvalue < _DOUBTFUL_PVALUE:
-                    solution.notes.append(self._doubt(name, pvalue))
+            is_costly = columns.feature_of > 0
+            solution.notes += judge(grown, self.conditions, some(self.expensive), is_costly)
         if solution.converged:
             start_errors = np.sqrt(invert_information(self._information_at_start).diagonal())
             errors = np.sqrt(solution.fit.covariance.diagonal()) / solution.fit.sigma
             solution.diverging |= collapsed(np.diag(errors**-2.0), np.diag(start_errors**-2.0))
         solution.notes += self.assumptions
         return solution
-
-    def _doubt(self, suspect: str, pvalue: float) -> str:
-        message = (
-            f"Selection used {suspect}, which still predicts {some(self.expensive)} given the "
-            f"outcome and the sieve (p = {pvalue:.1g}). It seems to depend on a variable that the "
-            "model leaves out, and that biases the fit. Name the variables behind it in auxiliary=; "
-            "if there are no others, pass auxiliary=[] and check the model."
-        )
-        if pvalue < _REFUSED_PVALUE:
-            raise ValueError(message)
-        return warn(SieveWarning, message)
 
     def _solution_at(self, params: Floats) -> SieveSolution:
         with warnings.catch_warnings(action="ignore", category=SieveWarning):
@@ -328,7 +244,7 @@ class SieveModel(Model):
 
     def hessian(self, params: ArrayLike) -> Floats:
         """Return the Hessian of ``loglike``, where it is negative definite, and otherwise NaN."""
-        return -np.linalg.inv(self._profile(params).covariance)
+        return np.asarray(-np.linalg.inv(self._profile(params).covariance))
 
     def _choose_cov_type(self, cov_type: str | None) -> str:
         if cov_type not in (None, "nonrobust"):
@@ -346,34 +262,6 @@ class SieveModel(Model):
     def _weighted(self) -> WeightedModel:
         raise NotImplementedError
 
-    def fit_weighted(self, design: Design) -> tuple[Any, Ints]:
-        """Fit the same columns by weighting; also return the subjects' numbers in the design.
-
-        The columns are reused because knots and centres learnt from the sample would differ.
-        """
-        subjects, numbers = design.subjects, self.members.numbers
-        if self.design is None or not subjects.ids.equals(self.design.subjects.ids):
-            if self.frame is None:
-                raise ValueError("Give this design to the model's constructor, and fit again.")
-            everyone = Members.of_frame(self.frame, design)
-            numbers = everyone.numbers[np.searchsorted(everyone.sample.rows, self.sample.rows)]
-        make, columns, formula = self._weighted()
-        names = {f"_{place}": column for place, column in enumerate(self.exog.T)}
-        formula = " + ".join([formula, *names, *["offset(_offset)"] * self.has_offset])
-        columns |= names | ({"_offset": self.offset} if self.has_offset else {})
-        failed = design.is_sampled[numbers] & ~self.columns.measured
-        if failed.any():
-            raise ValueError(
-                f"{some(self.expensive)} is missing for {counted(failed.sum(), 'sampled subject')}, "
-                "so the weights fall short. Pass design.adjust_for_nonresponse(data, observed=...)."
-            )
-        frame = pd.DataFrame(columns, numbers).reindex(range(len(subjects)))
-        frame["_analysed"] = 1.0 * frame.index.isin(numbers)
-        frame.index = subjects.ids.rename(
-            [None] * subjects.ids.nlevels if subjects.ids.nlevels > 1 else subjects.id_name
-        )
-        return make(formula, frame, design, subset="_analysed").fit(), numbers
-
     def agrees_with(self, other: SieveModel, names: list[str]) -> bool:
         """Say whether another model has the same subjects, outcome, and columns of these names."""
 
@@ -387,15 +275,3 @@ class SieveModel(Model):
 
         pairs = zip(parts(self), parts(other), strict=True)
         return all(np.array_equal(mine, theirs, equal_nan=True) for mine, theirs in pairs)
-
-
-def _expensive_columns(expensive: Columns, formula: Formula, data: pd.DataFrame) -> list[str]:
-    names = as_list(expensive)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise TypeError("expensive must be the name of a column, or a list of names.")
-    covariates = formula.columns_of(factor for term in formula.parsed.terms for factor in term)
-    for name in names:
-        get_column(data, name, "expensive")
-        if name not in covariates:
-            raise ValueError(f"expensive lists {name!r}, which is not a covariate in the formula.")
-    return list(dict.fromkeys(map(str, names)))

@@ -37,6 +37,8 @@ _ALWAYS_ALLOWED = 3
 _MOST_LEVELS = 12  # a column of numbers with more values than this is taken as continuous
 _FEWEST_IN_LEVEL = 5
 _NEW_SHARE = 0.05  # of a variable's spread, below which it repeats the others
+_FEWEST_IN_BAND = 10
+_OUT_OF_BAND = 0.02  # the mean distance of a level's subjects from its band, in quantiles
 _IMPOSSIBLE = np.log(1e-9)
 
 
@@ -45,10 +47,15 @@ class Conditions(Stored):
     """The default sieve's variables (by subjects), and the suspects by name."""
 
     values: Floats
-    names: list[str]
+    sources: list[str]  # the name of each row's variable
     outside: list[str]  # those that are not in the model
     merged: list[str]  # those with levels that have too few measured subjects
     suspects: dict[str, Floats]
+
+    @property
+    def names(self) -> list[str]:
+        """The variables' names, each once."""
+        return list(dict.fromkeys(self.sources))
 
 
 @dataclass(frozen=True)
@@ -97,21 +104,29 @@ def gather_conditions(
             "the model nor a variable of the design."
         )
     rows, names, merged = [np.empty((0, len(measured)))], [], []
+    # A function of these and of the conditions says nothing more about the expensive covariates.
+    unrelated: list[Floats] = []
+    scores = [v.values[0] for v in selection if v.name == WORKING_RISK and v.values is not None]
+    selected = {id(each) for each in selection}
     has_score = False
     for variable in candidates:
-        if set(variable.sources) & set(independent):
-            continue
-        values = variable.values
-        if variable.name == WORKING_RISK and values is not None:
-            if _follows_outcome(values[0], np.vstack(rows), observed):
-                continue
-            has_score = True
-            if _unexplained(values[0], np.vstack(rows)).std() <= _NEW_SHARE * values.std():
-                continue
+        values, pooled = variable.values, False
         if values is None:
             assert variable.codes is not None
             values, pooled = _indicators(variable.codes, measured)
-            merged += [variable.name] * pooled
+        if set(variable.sources) & set(independent):
+            unrelated.append(values)
+            continue
+        if variable.name == WORKING_RISK:
+            known = np.vstack([*rows, *unrelated])
+            if _follows_outcome(values[0], known, observed):
+                continue
+            has_score = True
+            if _unexplained(values[0], known).std() <= _NEW_SHARE * values.std():
+                continue
+        elif id(variable) in selected and _is_banding(variable, [*rows, *unrelated], scores):
+            continue
+        merged += [variable.name] * pooled
         rows.append(values)
         names += [variable.name] * len(values)
 
@@ -119,7 +134,7 @@ def gather_conditions(
     if residual is not None and not has_score:
         residual = residual[members.numbers]
         suspects["the working model's residual"] = residual[None]
-        score = _working_score(residual, np.vstack(rows), observed)
+        score = _working_score(residual, np.vstack([*rows, *unrelated]), observed)
         if score is not None and auxiliary is None:
             rows.append(score[None])
             names.append(WORKING_RISK)
@@ -147,7 +162,7 @@ def choose_conditions(
     in_model = {name for each in modelled for name in (each.name, *each.sources)}
     return Conditions(
         every[kept],
-        used,
+        [names[row] for row in kept],
         outside=[name for name in used if name not in in_model],
         merged=list(dict.fromkeys(merged)),
         suspects=suspects if auxiliary is None else {},
@@ -193,6 +208,29 @@ def _selection_variables(
             else:
                 variables.append(variable)
     return variables, suspects
+
+
+def _is_banding(variable: Variable, rows: list[Floats], scores: list[Floats]) -> bool:
+    """Say whether a variable's levels are merely bands of a known column, or of a score of them.
+
+    Conditioning on such bands adds nothing, and lets any misfit of the outcome's model across them
+    pass for an effect of the expensive covariates.
+    """
+    labels = variable.codes if variable.values is None else variable.values[0]
+    codes, sizes = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)[1:]
+    if sizes.mean() < _FEWEST_IN_BAND:  # the values of a continuous variable are bands of anything
+        return False
+    known = np.vstack(rows)
+    projection = codes - _unexplained(codes.astype(np.float64), known)
+    for score in (*scores, projection.round(9), *known):
+        ranks = (rankdata(score) - 0.5) / len(codes)
+        order = np.argsort(np.bincount(codes, ranks) / sizes)
+        top = np.empty(len(sizes))
+        top[order] = np.cumsum(sizes[order]) / len(codes)
+        outside = np.maximum(ranks - top[codes], (top - sizes / len(codes))[codes] - ranks)
+        if (np.bincount(codes, outside.clip(min=0)) / sizes).max() < _OUT_OF_BAND:
+            return True
+    return False
 
 
 def _indicators(codes: Ints, measured: Bools) -> tuple[Floats, bool]:

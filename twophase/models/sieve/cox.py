@@ -21,9 +21,10 @@ from twophase.designs.base import Design
 from twophase.models.baseline import Baseline, has_delayed_entry, observed_spans
 from twophase.models.cox.model import CoxPH
 from twophase.models.sieve.arrays import read_arrays
-from twophase.models.sieve.base import SieveModel, WeightedModel
+from twophase.models.sieve.base import SieveModel
 from twophase.models.sieve.conditions import Observed
 from twophase.models.sieve.results import SieveResults
+from twophase.models.sieve.weighted import WeightedModel
 from twophase.models.survival import SurvivalResults
 
 
@@ -167,7 +168,7 @@ class SieveCoxPH(SieveModel):
         if not follow_up.event.any():
             raise ValueError("The outcome has no events in the rows analysed.")
         self.status, self.entry = follow_up.event, follow_up.entry
-        return Observed(1.0 * follow_up.event, follow_up)
+        return Observed(follow_up.event.astype(np.float64), follow_up)
 
     @property
     def follow_up(self) -> FollowUp:
@@ -177,7 +178,7 @@ class SieveCoxPH(SieveModel):
     def _outcome(self) -> ProportionalHazards:
         strata = None if self.strata is None else self.strata.codes
         grid = HazardGrid.build(self.endog, self.status, self.entry, strata)
-        return ProportionalHazards(1.0 * self.status, grid)
+        return ProportionalHazards(self.status.astype(np.float64), grid)
 
     def _weighted(self) -> WeightedModel:
         columns: dict[str, Any] = {"_exit": self.endog, "_event": self.status}

@@ -20,9 +20,10 @@ from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.model import GLM
 from twophase.models.glm.results import GLMResults
 from twophase.models.sieve.arrays import read_arrays
-from twophase.models.sieve.base import SieveModel, WeightedModel
+from twophase.models.sieve.base import SieveModel
 from twophase.models.sieve.conditions import Observed
 from twophase.models.sieve.results import SieveResults
+from twophase.models.sieve.weighted import WeightedModel
 
 
 class SieveGLMResults(SieveResults):

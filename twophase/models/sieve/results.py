@@ -12,8 +12,7 @@ from scipy import stats
 from twophase._support.messages import counted
 from twophase.designs.base import Design
 from twophase.models.results import NotValidError, Results
-
-_LEAST_VARIANCE = 0.1  # of the difference, as a share of what it would be under independent draws
+from twophase.models.sieve.weighted import compare_with_weighted
 
 
 class SieveResults(Results):
@@ -115,26 +114,4 @@ class SieveResults(Results):
         if design is None:
             raise ValueError("The comparison needs weights, so give the design.")
         design.require_weights()
-        weighted, numbers = self.model.fit_weighted(design)
-        own = weighted.solution.influence
-        differences = np.zeros((len(design.subjects), len(self.params)))
-        differences[design.sample] = design.sample_weights[:, None] * own
-        differences[numbers] -= self.solution.influence
-        independent = (differences**2).sum(axis=0)
-        # What the design gains over independent draws, it gains for the weighted fit alone.
-        gain = ((design.sample_weights[:, None] * own) ** 2).sum(axis=0) - np.asarray(
-            weighted.bse
-        ) ** 2
-        error = np.sqrt(np.maximum(independent - gain, _LEAST_VARIANCE * independent))
-        error[self.withheld | weighted.withheld] = np.nan
-        difference = self.params - np.asarray(weighted.params)
-        table = {
-            "sieve": self.params,
-            "sieve_se": self.bse,
-            "weighted": np.asarray(weighted.params),
-            "weighted_se": np.asarray(weighted.bse),
-            "difference": difference,
-            "se": error,
-            "pvalue": 2 * stats.norm.sf(np.abs(difference) / error),
-        }
-        return pd.DataFrame(table, self.model.param_names)
+        return compare_with_weighted(self, design)

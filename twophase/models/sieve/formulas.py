@@ -1,0 +1,111 @@
+"""What the sieve models' ``from_formula`` is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from twophase._inputs.columns import Columns, as_list, get_column
+from twophase._inputs.formula import Formula
+from twophase._inputs.rows import Rows
+from twophase._inputs.terms import Covariates, Factor
+from twophase._support.messages import some
+from twophase.designs.base import Design
+from twophase.models.sieve.basis import read_sieve
+from twophase.models.sieve.cohort import (
+    Members,
+    SplitColumns,
+    Variable,
+    require_measured,
+    split_formula,
+)
+from twophase.models.sieve.conditions import Observed, as_variable
+
+
+@dataclass(frozen=True)
+class SieveInput:
+    """What either constructor has read, apart from the outcome."""
+
+    members: Members
+    columns: SplitColumns
+    covariates: Covariates
+    expensive: list[str]
+    variables: list[Variable]
+    auxiliary: list[Variable] | None
+    independent: list[str]
+    sieve: dict[str, Factor] | None
+    sieve_sources: list[str]
+
+
+def read_formula(
+    formula: str | Formula,
+    data: pd.DataFrame,
+    design: Design | None,
+    read_outcome: Callable[[Formula, Rows], Observed],
+    intercept: bool,
+    options: dict[str, Any],
+) -> tuple[SieveInput, Observed, list[str], dict[str, Any]]:
+    """Return the input, the outcome and its columns' names, and the labels for the model.
+
+    The sieve's formula is replaced in ``options`` by its parsed form, which can be saved.
+    """
+    formula = Formula.read(formula, data)
+    expensive = _expensive_columns(options["expensive"], formula, data)
+    sieve, auxiliary = options["sieve"], options["auxiliary"]
+    if sieve is not None:
+        if not isinstance(sieve, (str, Formula)):
+            raise TypeError(
+                f"sieve must be a formula, such as 'C(bins)'; got {type(sieve).__name__}."
+            )
+        sieve = options["sieve"] = Formula.read(sieve, data)
+    outcome_columns = (
+        formula.columns_of([formula.parsed.response]) if formula.parsed.response else []
+    )
+    further = [get_column(data, spec, "auxiliary") for spec in as_list(auxiliary)]
+    conditioned = [*(sieve.columns if sieve else ()), *(column.name for column in further)]
+    barred = [name for name in conditioned if name in (*expensive, *outcome_columns)]
+    if barred:
+        raise ValueError(
+            f"The sieve cannot condition on {some(barred)}: it describes the expensive "
+            "covariates given cheap ones, and never given the outcome."
+        )
+    cheap = [name for name in formula.required() if name not in expensive]
+    cheap += sieve.required() if sieve else []
+    cheap += [spec for spec in as_list(auxiliary) if isinstance(spec, str)]
+    members, measured = Members.of_frame(data, design, options["subset"]).read(
+        data, cheap, expensive
+    )
+    require_measured(measured, expensive)
+    rows = Rows(data, members.sample.rows)
+    observed = read_outcome(formula, rows)
+    terms, covariates, columns, variables = split_formula(
+        formula, rows, measured, expensive, intercept
+    )
+    given = SieveInput(
+        members,
+        columns,
+        covariates,
+        expensive,
+        variables,
+        None if auxiliary is None else [as_variable(rows.column(c, "auxiliary")) for c in further],
+        [str(name) for name in as_list(options["independent"])],
+        None if sieve is None else read_sieve(sieve, rows),
+        [] if sieve is None else sieve.columns,
+    )
+    labels = {"outcome": formula.outcome, "names": terms.names, "terms": terms, "frame": data}
+    return given, observed, outcome_columns, labels
+
+
+def _expensive_columns(expensive: Columns, formula: Formula, data: pd.DataFrame) -> list[str]:
+    names = as_list(expensive)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError("expensive must be the name of a column, or a list of names.")
+    covariates = formula.columns_of(factor for term in formula.parsed.terms for factor in term)
+    for name in names:
+        get_column(data, name, "expensive")
+        if name not in covariates:
+            raise ValueError(f"expensive lists {name!r}, which is not a covariate in the formula.")
+    return list(dict.fromkeys(map(str, names)))
