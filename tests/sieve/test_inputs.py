@@ -69,6 +69,16 @@ def test_same_result(kind, change):
 
 
 @both
+@pytest.mark.parametrize("format", ["csv", "excel", "stata", "parquet"])
+def test_frames_read_from_files(kind, format, tmp_path):
+    data = clean().drop(columns="case").assign(x=lambda d: d["x"].where(d["sampled"]))
+    path = tmp_path / ("cohort.xlsx" if format == "excel" else "cohort")
+    getattr(data, f"to_{format}")(path)
+    fit = model(kind, getattr(pd, f"read_{format}")(path), design()).fit()
+    assert_allclose(fit.params, expected(kind).params, atol=1e-6)
+
+
+@both
 def test_names_scales_and_arrays(kind):
     data = clean().rename(columns={"x": "é marker"})
     data = data.assign(**{"é marker": 2000 + data["é marker"], "z1": data["z1"] * 1e-6})

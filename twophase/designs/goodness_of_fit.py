@@ -147,7 +147,7 @@ class GoodnessOfFit(IndependentDesign):
             return super().phase_two(influence)
         count, cells, weights = len(self.cells), self.cells.codes[self.sample], self.sample_weights
         room = 1 - self.inclusion[self.sample]
-        uncertain = group_sums(cells, 1.0 * (room > 0), count)
+        uncertain = group_sums(cells, (room > 0).astype(np.float64), count)
         weighted = weights[:, None] * influence
         totals = np.where(uncertain > 1, group_sums(cells, room, count), np.inf)
         means = group_sums(cells, room[:, None] * weighted, count) / totals[:, None]
@@ -170,7 +170,7 @@ class GoodnessOfFit(IndependentDesign):
         return weights * np.where(uncertain, ratio, 1.0)[self.sample]
 
     def _own_facts(self) -> dict[str, Any]:
-        facts = {"Smallest probability": np.nanmin(self.inclusion)}
+        facts: dict[str, Any] = {"Smallest probability": np.nanmin(self.inclusion)}
         if self.floor is not None:
             facts["Floor"] = f"{self.floor:g} of the mean probability in each row below"
             facts["Sampling"] = "fixed size" if self.fixed_size else "independent"

@@ -161,6 +161,11 @@ class ResidualExtremes(Design):
         self.require_weights()
         return influence
 
+    def reweight(self, multiplicity: Floats) -> Floats:
+        """Refuse: there are no weights to resample."""
+        self.require_weights()
+        return multiplicity
+
     def summary(self) -> Report:
         """Return the counts by stratum."""
         share = self.sample_size / self.cohort_size
