@@ -8,6 +8,8 @@ import matplotlib
 import pytest
 from matplotlib import pyplot
 
+import twophase as tp
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -40,3 +42,9 @@ def test_example(script, monkeypatch, capsys):
     monkeypatch.syspath_prepend(script.parent)
     runpy.run_path(str(script), run_name="__main__")
     assert re.search(r"\d\.\d\d", capsys.readouterr().out)
+
+
+def test_the_reference_has_every_public_name():
+    pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs" / "reference").iterdir())
+    documented = set(re.findall(r"^::: twophase\.(\w+)", pages, re.MULTILINE))
+    assert set(tp.__all__) <= documented

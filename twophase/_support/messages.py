@@ -30,13 +30,15 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
-def check_count(name: str, value: Any, minimum: int = 1) -> int:
-    """Return a whole number that is at least ``minimum``."""
+def check_count(name: str, value: Any, minimum: int = 1, limit: float = np.inf) -> int:
+    """Return a whole number that is at least ``minimum``, and within the size ``limit``."""
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not (is_number and float(value).is_integer() and value >= minimum):
         raise ValueError(
             f"{name} must be a whole number, {minimum} or more; got {_builtin(value)!r}."
         )
+    if value > limit:
+        raise ValueError(f"{name} is {value:,}; the limit is {limit:,}.")
     return int(value)
 
 

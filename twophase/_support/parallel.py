@@ -33,9 +33,7 @@ def replicate_rng(entropy: int, number: int) -> np.random.Generator:
 
 def check_replicates(name: str, count: int, minimum: int = 2) -> int:
     """Return a number of replicates that is within the size limit."""
-    if check_count(name, count, minimum) > MAX_REPLICATES:
-        raise ValueError(f"{name} is {count:,}; the limit is {MAX_REPLICATES:,}.")
-    return int(count)
+    return check_count(name, count, minimum, MAX_REPLICATES)
 
 
 @cache

@@ -62,9 +62,7 @@ def breast_cohort(
         ``biopsy``, a full-term ``pregnancy``, a ``relative`` with breast cancer, ``white``, and
         the expensive ``marker``.
     """
-    if check_count("size", size) > MAX_SIZE:
-        raise ValueError(f"size is {size:,}; the limit is {MAX_SIZE:,}.")
-    size, generator = int(size), np.random.default_rng(rng)
+    size, generator = check_count("size", size, limit=MAX_SIZE), np.random.default_rng(rng)
     covariates = {
         "age": generator.normal(42.8, 4.11, size),
         "menarche": generator.normal(12.5, 1.53, size),

@@ -8,6 +8,7 @@ import pandas as pd
 from twophase._numerics.arrays import Floats, Ints, group_sums
 from twophase._numerics.marginalized.intercepts import Predictors
 from twophase._numerics.marginalized.series import Series
+from twophase._support.messages import check_count
 
 LUNG_FORMULA = (
     "y ~ snp + within(smk) + between(smk) + visit + female + cigs + packyears + age + bmi"
@@ -71,9 +72,7 @@ def lung_cohort(
         ``cigs`` (tens a day, from 30); ``packyears`` (tens, from 40); ``age`` (decades, from 50)
         and ``bmi`` (units of 5 kg/m2, from 25).
     """
-    if not isinstance(size, int | np.integer) or not 1 <= size <= _MAX_SIZE:
-        raise ValueError(f"size must be a whole number from 1 to {_MAX_SIZE:,}; got {size!r}.")
-    generator = np.random.default_rng(rng)
+    size, generator = check_count("size", size, limit=_MAX_SIZE), np.random.default_rng(rng)
     subject, visit = np.nonzero(generator.random((size, len(_ATTENDANCE))) < _ATTENDANCE)
     columns = {
         "snp": (generator.random(size) < 0.76).astype(np.int64)[subject],
