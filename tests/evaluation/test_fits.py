@@ -155,6 +155,30 @@ def test_folds_follow_the_seed_and_not_the_order_of_rows():
     assert not np.allclose(first, third)
 
 
+def test_the_seed_also_fixes_the_folds_imputations():
+    fit = imputed(DATA, CASE_COHORT)
+    assert_frame_equal(*(tp.evaluate(fit, cv=2, rng=1).to_frame() for _ in range(2)))
+
+
+def test_cases_and_controls_are_spread_evenly():
+    design = tp.Bernoulli.draw(DATA, 0.5, id="id", rng=1)
+    folds = tp.evaluate(cox(DATA, design), cv=4, rng=1).predictions["fold"]
+    assert np.ptp(pd.crosstab(folds, DATA["event"]).to_numpy(), axis=0).max() <= 1
+
+
+def test_only_the_sampled_rows_and_a_subset():
+    rows, sizes = DATA[CASE_COHORT.sampled], DATA["group"].value_counts().to_dict()
+    subcohort = CASE_COHORT.to_frame()["subcohort"]
+    declared = tp.CaseCohort(rows, "event", subcohort, "group", cohort_size=sizes, id="id")
+    found = [
+        tp.evaluate(cox(data, design, subset=data["z"] > -1), 3, cv=3, rng=1)
+        for data, design in [(DATA, CASE_COHORT), (rows, CASE_COHORT), (rows, declared)]
+    ]
+    assert_frame_equal(found[0].to_frame(), found[1].to_frame())
+    assert_allclose(found[2].bse, found[0].bse, rtol=0.3)  # other folds
+    assert found[2].predictions["fold"].notna().equals((rows["z"] > -1).rename("fold"))
+
+
 def test_other_data_and_a_saved_fit_without_its_own(tmp_path):
     fit = cox(small(300, seed=9), None)
     fit.save(tmp_path / "fit.pickle", remove_data=True)

@@ -123,8 +123,9 @@ def added_value(
     categories : list of float, optional
         The cuts between the NRI's categories of risk. Without them, any change of risk counts.
     method : {"influence", "bootstrap"}
-        How the standard errors are found. The bootstrap resamples the cohort, recomputes the
-        weights, and refits both models.
+        How the standard errors are found. Influence values allow for the fitting of the models in
+        the Brier score, IDI and NRI. The bootstrap resamples the cohort, recomputes the weights,
+        and refits both models, which must be ``CoxPH`` or ``GLM``.
     replicates, rng, n_jobs, progress
         The bootstrap's size, its seed (or that of the folds), the number of joblib workers, and
         whether to show a bar (by default, once it has run for a second).

@@ -13,21 +13,26 @@ from twophase._inputs.columns import as_indicator, get_column
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._support.messages import check_count, counted
-from twophase._support.parallel import Seed
+from twophase._support.parallel import Seed, draw_entropy, replicate_rng
 from twophase.designs.adjusted.base import AdjustedDesign
 from twophase.designs.base import Design
 from twophase.evaluation.fits import WEIGHTED_MODELS, Predictor, covariates_of
 from twophase.evaluation.reading import is_missing
 from twophase.evaluation.study import EvaluatedStudy
+from twophase.imputation.results import PooledResults
 
 
 @dataclass(frozen=True)
 class Folds:
-    """The fold of each of the design's subjects, and of each row of the frame (-1 for none)."""
+    """The fold of each of the design's subjects, and of each row of the frame (-1 for none).
+
+    ``entropy`` seeds the fits that draw random numbers.
+    """
 
     count: int
     of_subject: Ints
     of_row: Ints
+    entropy: int
 
     @classmethod
     def draw(cls, study: EvaluatedStudy, model: Any, count: int, rng: Seed) -> Folds:
@@ -56,10 +61,11 @@ class Folds:
             subjects, of_sampled = design.subjects, kinds
             kinds = np.zeros(len(subjects), dtype=np.intp)
             kinds[design.sample] = of_sampled
-        order = np.argsort(subjects.uniforms(np.random.default_rng(rng)) - kinds)
+        generator = np.random.default_rng(rng)
+        order = np.argsort(subjects.uniforms(generator) - kinds)
         of_subject = np.empty(len(order), dtype=np.intp)
         of_subject[order] = np.arange(len(order)) % count
-        return cls(count, of_subject, np.append(of_subject, -1)[of_row])
+        return cls(count, of_subject, np.append(of_subject, -1)[of_row], draw_entropy(generator))
 
 
 class TrainingWeights(AdjustedDesign):
@@ -126,8 +132,12 @@ def cross_validate(study: EvaluatedStudy, whole: Predictor, folds: Folds) -> Hel
         if isinstance(model, WEIGHTED_MODELS) and design and design.unadjusted is not design:
             share = 1 - 1 / folds.count
             changes["design"] = TrainingWeights(design, folds.of_subject != fold, share)
+        options: dict[str, Any] = {}
+        if isinstance(whole.results, PooledResults):
+            rng = replicate_rng(folds.entropy, fold)
+            options = {"imputations": whole.results.imputations, "rng": rng}
         try:
-            results = model.rebuild(**changes).fit()._results
+            results = model.rebuild(**changes).fit(**options)._results
             covariates = covariates_of(results, model.frame, rows[own_folds == fold])
         except ValueError as error:
             raise ValueError(

@@ -93,7 +93,7 @@ def evaluate(
         only the concordance and the calibration slope.
     cv : int, optional
         The number of folds of cross-validation, by subject. Knots, centres, levels, calibrated
-        weights, coefficients and the baseline are all learnt again without each fold.
+        weights, imputations, coefficients and the baseline are learnt again without each fold.
     rng : int or Generator, optional
         The seed of the folds. They do not depend on the order of the rows.
     fpr : float or list of float
