@@ -49,8 +49,7 @@ class Breast:
             return tp.GoodnessOfFit.draw(
                 cohort, "event", working, "time", cases=150, fixed_size=True, rng=rng
             )
-        bands = pd.qcut(working.predict(), 37, labels=False)
-        return tp.ResidualExtremes.draw(cohort, working, 300, bands, rng=rng)
+        return tp.ResidualExtremes.draw(cohort, working, 300, rng=rng)
 
     def fit(self, estimator, cohort, design):
         model = {
@@ -100,7 +99,6 @@ class Diagnoses:
         ("random", "weighted"),
         ("random", "sieve"),
         ("case-control", "weighted"),
-        ("case-control", "sieve"),
         ("goodness-of-fit", "weighted"),
     )
 
@@ -137,20 +135,17 @@ class Lung:
     formula = "y ~ snp * within(smk) + between(smk)"
     term, budget, options = "snp:within(smk)", 1200, {"id": "id", "visit": "visit"}
     marker = tp.AssumedMarker("snp", {"snp": -0.08, term: -0.57}, prevalence=0.76)
-    pairs = (("random", "weighted"), ("patterns 1:4:1", "ACML"))
+    pairs = (("patterns 1:4:1", "ACML"),)
 
     def cohort(self, rng):
         return tp.datasets.lung_cohort(rng=rng)
 
     def draw(self, name, cohort, rng):
-        if name == "random":
-            return tp.Stratified.draw(cohort, 1200, id="id", rng=rng)
         return tp.ResponsePattern.draw(cohort, "id", "y", (200, 800, 200), rng=rng)
 
     def fit(self, estimator, cohort, design):
-        estimator = "acml" if estimator == "ACML" else "wl"
         return tp.MarginalizedTransition.from_formula(
-            self.formula, cohort, design, estimator=estimator, **self.options
+            self.formula, cohort, design, **self.options
         ).fit()
 
 

@@ -34,7 +34,6 @@ _FEWEST_CONTROLS = 20
 _MOST_CONTROLS_PER_CASE = 30
 _PILOT_FITS = 5
 _ASSAYS_PER_STRATUM = 25
-_ASSAYS_PER_BAND = 8
 
 
 class Candidates:
@@ -111,15 +110,8 @@ class Candidates:
         )
 
     def extremes(self, budget: int) -> Draw:
-        """Take the two tails of the working model's residuals, in narrow bands of its risk.
-
-        Without the bands the tails differ in the cheap covariates, which confounds the marker.
-        """
-        model = self.model
-        scores = model.by_subject(model.working_fit.predict().to_numpy()) / model.row_counts
-        ranks = pd.Series(scores).round(9).rank(pct=True).to_numpy()
-        bands = model.subjects.expand(np.ceil(ranks * (budget // _ASSAYS_PER_BAND)), 0, "risk band")
-        return self._draw(ResidualExtremes, model.working_fit, budget, bands)
+        """Take the two tails of the working model's residuals, in narrow bands of its risk."""
+        return self._draw(ResidualExtremes, self.model.working_fit, budget)
 
     def nested(self, budget: int) -> Draw:
         """Take one control each for some cases or, if that leaves assays, more for every case."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -107,12 +108,13 @@ def compare_designs(
     trial = Trial(markers, analyst, makers, term, alpha, draw_entropy(generator), n_jobs, progress)
 
     smallest, notes = _affordable(candidates, pairs, budget or size)
-    budgets = dict.fromkeys(smallest, budget) if budget else {}
-    found = trial.run({FULL_COHORT: size, **budgets}, replicates)
-    full = found.pop(FULL_COHORT)
+    full = trial.run({FULL_COHORT: size}, replicates)[FULL_COHORT]
     notes += _check_full_cohort(trial, full, None if budget else power)
+    trial = replace(trial, centre=full.estimate)
     if budget is None:
         found = find_budgets(trial, smallest, full.se[0], power, replicates)
+    else:
+        found = trial.run(dict.fromkeys(smallest, budget), replicates)
     notes += [note for figures in (*found.values(), full) for note in figures.notes]
     troubled = [str(pair) for pair, figures in found.items() if figures.failed]
     if troubled:

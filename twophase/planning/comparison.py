@@ -72,15 +72,19 @@ class DesignComparison(Stored):
     def summary(self) -> Report:
         """Return the ranked table, with Monte Carlo errors in brackets."""
         table = self.table.set_index(["design", "estimator"])
-        shown = pd.DataFrame(
-            {"assays": ["-" if np.isnan(n) else f"{n:,.0f}" for n in table["assays"]]}, table.index
-        )
-        shown["se"] = [with_error(*pair) for pair in table[["se", "se_mcse"]].to_numpy()]
-        powers = table[["power", "power_mcse"]].to_numpy()
-        shown["power"] = [f"{power:.3f} ({error:.3f})" for power, error in powers]
-        shown["detectable"] = [f"{effect:#.3g}" for effect in table["detectable"]]
-        shown["efficiency"] = [f"{efficiency:.3f}" for efficiency in table["efficiency"]]
-        shown["failed"] = table["failed"]
+
+        def written(name: str, style: str) -> list[str]:
+            return ["-" if np.isnan(value) else format(value, style) for value in table[name]]
+
+        columns = {
+            "assays": written("assays", ",.0f"),
+            "se": [with_error(*pair) for pair in table[["se", "se_mcse"]].to_numpy()],
+            "power": [f"{p:.3f} ({e:.3f})" for p, e in table[["power", "power_mcse"]].to_numpy()],
+            "detectable": written("detectable", "#.3g"),
+            "efficiency": written("efficiency", ".3f"),
+            "failed": table["failed"],
+        }
+        shown = pd.DataFrame(columns, table.index)
         explanation = (
             f"Monte Carlo errors are in brackets. 'detectable' is the smallest effect with a power of "
             f"{self.power:g}, at the standard error that the assumed effect gives. Efficiency is against "

@@ -15,7 +15,7 @@ from twophase._inputs.columns import Column, as_indicator, as_numbers, holds_num
 from twophase._numerics.arrays import Floats
 from twophase._numerics.newton import maximize, solve_information
 from twophase._support.messages import some
-from twophase._support.parallel import Seed
+from twophase._support.parallel import Seed, draw_entropy, replicate_rng
 from twophase.planning.planned_model import PlannedModel, plan_model
 
 # A normal marker lives on this lattice, in SDs about its mean. Its moments are right to 1e-4.
@@ -95,7 +95,8 @@ class AssumedMarker:
 
         The arguments are those of ``compare_designs``.
         """
-        generator = np.random.default_rng(rng)
+        # A stream of its own, or a design drawn with the same seed would select on the marker.
+        generator = replicate_rng(draw_entropy(rng), 0)
         model = plan_model(data, formula, self.name, self.effect, id, visit, options)
         values = np.full(len(data), np.nan)
         values[model.rows] = MarkerGivenCohort(self, model, generator)(generator)[self.name]

@@ -60,13 +60,14 @@ def _read_measure(measure: Any, alpha: float) -> list[Any]:
 
 
 def _read_table(value: Any, alpha: float) -> Iterator[tuple[str, list[Any]]]:
+    is_fit = hasattr(_unlabelled(value), "params")
     if isinstance(value, pd.Series):
         value = value.to_frame(UNNAMED)
-    elif not hasattr(value, "params") and hasattr(value, "to_frame"):
+    elif not is_fit and hasattr(value, "to_frame"):
         value = value.to_frame()
     if isinstance(value, pd.DataFrame):
         terms, columns = _frame_terms(value), _frame_columns(value, alpha)
-    elif hasattr(value, "params"):
+    elif is_fit:
         terms, columns = _fit_terms(value), _fit_columns(value, alpha)
     else:
         raise TypeError(
@@ -101,6 +102,10 @@ def _frame_columns(frame: pd.DataFrame, alpha: float) -> list[Floats]:
     return [estimate, se, estimate - margin, estimate + margin]
 
 
+def _unlabelled(fit: Any) -> Any:
+    return getattr(fit, "_results", fit)  # statsmodels' labelling costs as much as a small fit
+
+
 def _fit_terms(fit: Any) -> list[str]:
     params = fit.params
     if isinstance(params, pd.Series):
@@ -110,7 +115,7 @@ def _fit_terms(fit: Any) -> list[str]:
 
 
 def _fit_columns(fit: Any, alpha: float) -> list[Floats]:
-    fit = getattr(fit, "_results", fit)  # statsmodels' labelling costs as much as a small fit
+    fit = _unlabelled(fit)
     search = getattr(fit, "mle_retvals", None) or {}
     if not getattr(fit, "converged", search.get("converged", True)):
         raise NotConverged("The fit did not converge.")
