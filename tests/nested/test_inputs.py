@@ -186,6 +186,19 @@ def test_matching_that_was_left_out_of_a_declaration_is_reported(rules, message)
     assert "badly biased" not in " ".join(declare(after, sets=drawn.sets, **rules).notes)
 
 
+@quietly
+@pytest.mark.parametrize("entry", [None, "entry"])
+def test_numbers_at_risk_from_several_strata_are_reported(entry):
+    data = cohort(1000)
+    sets = draw(data, entry=entry, match="site").sets.merge(data)
+    options = {"groups": "set", "time": "set_time", "at_risk": "at_risk"}
+    with pytest.warns(tp.WeightWarning, match="once for each stratum"):
+        conditional("case ~ x", sets, **options).fit()
+    assert "at_risk" not in str(
+        conditional("case ~ x + strata(site)", sets, **options).fit().summary()
+    )
+
+
 def test_a_stratum_with_no_case_is_reported():
     data = cohort()
     away = (data["event"] == 0) & (data["time"] > 5) & (data["site"] == 0)

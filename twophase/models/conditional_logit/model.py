@@ -272,6 +272,7 @@ class ConditionalLogit(Model):
         maximum, infinite = self._search(start, maxiter)
         solution = ConditionalSolution(self, maximum.params, maximum.at).found_by(maximum)
         solution.diverging = infinite
+        solution.notes += self.matched.report_doubts()
         return solution
 
     def _solution_at(self, params: Floats) -> ConditionalSolution:

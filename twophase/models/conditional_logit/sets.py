@@ -14,6 +14,7 @@ from twophase._inputs.times import FollowUp, as_times, merge_rounding
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
+from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Replicate
 from twophase.designs.nested.design import NestedCaseControl
 from twophase.designs.nested.sets import rows_of
@@ -22,6 +23,8 @@ from twophase.models.baseline import observed_spans
 
 WHO = "ConditionalLogit"
 _SINGLE_PRECISION = 1e-7  # a file may have stored the times as 4-byte floats
+_LAG, _ENOUGH_SETS = 4, 40
+_DRIFT = 1.3  # the change over _LAG sets, in changes over one: 1 for a mixture, 2 for a random walk
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,10 @@ class MatchedRows(Stored):
     def timeline(self, sample: Sample) -> Timeline:
         """Place the sets in time."""
         raise NotImplementedError
+
+    def report_doubts(self) -> list[str]:
+        """Warn of anything that makes the sets look wrongly described."""
+        return []
 
 
 def _arrange(sets: Ints, is_case: Bools, count: int) -> tuple[Ints, Ints, Ints]:
@@ -142,6 +149,27 @@ class LabelledSets(MatchedRows):
         observed = np.tile([0.0, self.times.max()], (len(strata), 1))
         seen = np.ones(len(self.times))
         return Timeline(self.times, strata.codes, seen, 1.0, False, observed, delayed=False)
+
+    def report_doubts(self) -> list[str]:
+        """Warn where the numbers at risk zigzag, as those of several matching strata do.
+
+        One population's number drifts, so it changes more over several sets than over one.
+        """
+        if self.times is None or self.log_weights is None:
+            return []
+        strata = (self.strata or Groups.single(len(self.times))).codes
+        order = np.lexsort((self.times, strata))
+        at_risk = np.add.reduceat(np.exp(self.log_weights), self.starts)[order].round()
+        within = np.flatnonzero(strata[order][_LAG:] == strata[order][:-_LAG])
+        near, far = (np.abs(at_risk[within + lag] - at_risk[within]).sum() for lag in (1, _LAG))
+        if len(within) < _ENOUGH_SETS or far >= _DRIFT * near:
+            return []
+        message = (
+            "at_risk jumps up and down from one set's time to the next, as if the sets were "
+            "matched. Name the matched variables in strata(), or absolute risks will count the "
+            "hazard once for each stratum. Under calipers, use CoxPH with a design."
+        )
+        return [warn(WeightWarning, message)]
 
 
 def _read_log_weights(groups: Groups, columns: dict[str, pd.Series]) -> Floats | None:
