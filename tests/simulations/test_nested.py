@@ -5,8 +5,11 @@ from functools import cache, partial
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import twophase as tp
+from tests.nested import cohorts
+from twophase.designs.nested.sets import fill_sets
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::twophase.WeightWarning")]
 
@@ -43,19 +46,26 @@ def first_row(estimates):
     return estimates.to_numpy()[0, 1:5]
 
 
-def describe(method, fit):
+def coefficients(method, fit):
     columns = np.column_stack([fit.params, fit.bse, fit.conf_int()])
-    rows = {f"{method} {term}": row for term, row in zip(fit.params.index, columns, strict=True)}
-    return rows | {f"{method} risk": first_row(fit.absolute_risk(WOMAN, HORIZON))}
+    return {f"{method} {term}": row for term, row in zip(fit.params.index, columns, strict=True)}
 
 
-def both_methods(data, rng, absorbed=(), smoothed=False, **options):
+def describe(method, fit):
+    risk = first_row(fit.absolute_risk(WOMAN, HORIZON))
+    return coefficients(method, fit) | {f"{method} risk": risk}
+
+
+def both_methods(data, rng, methods=("conditional", "weighted"), absorbed=(), **options):
     design = tp.NestedCaseControl.draw(data, "time", "event", rng=rng, **options)
-    conditional = tp.ConditionalLogit.from_formula(formula(absorbed), data, design).fit()
-    rows = describe("conditional", conditional)
-    rows |= describe("weighted", tp.CoxPH.from_formula(formula(), data, design).fit())
-    if smoothed:
-        rows |= describe("smoothed", tp.CoxPH.from_formula(formula(), data, design.smooth()).fit())
+    models = {
+        "conditional": lambda: tp.ConditionalLogit.from_formula(formula(absorbed), data, design),
+        "weighted": lambda: tp.CoxPH.from_formula(formula(), data, design),
+        "smoothed": lambda: tp.CoxPH.from_formula(formula(), data, design.smooth()),
+    }
+    rows = {}
+    for method in methods:
+        rows |= describe(method, models[method]().fit())
     return table(rows)
 
 
@@ -67,7 +77,7 @@ def run(make_cohort, analyses, truth, replicates=REPLICATES, rng=1):
 
 
 def judge(make_cohort, name, analysis, truth, skipped=()):
-    """Require nominal coverage and little bias. A miss is rerun once, with more replicates."""
+    """Require nominal coverage and little bias. A method that misses is rerun once, for longer."""
 
     def misses(frame):
         frame = frame.loc[name]
@@ -76,21 +86,24 @@ def judge(make_cohort, name, analysis, truth, skipped=()):
 
     missed = misses(run(make_cohort, {name: analysis}, truth))
     if missed:
+        if getattr(analysis, "func", None) is both_methods:
+            analysis = partial(analysis, methods=sorted({term.split()[0] for term in missed}))
         missed &= misses(run(make_cohort, {name: analysis}, truth, 5 * REPLICATES, rng=2))
     assert not missed
 
 
+METHODS = ("conditional", "weighted", "smoothed")
 DESIGNS = {
     "unmatched": {},
     "race": {"match": "white", "absorbed": ["white"]},
     "race and quartile": {"match": ["white", "quartile"], "absorbed": ["white"]},
-    "fine": {"match": ["white", "year"], "absorbed": ["white", "age"], "smoothed": True},
+    "fine": {"match": ["white", "year"], "absorbed": ["white", "age"], "methods": METHODS},
     "counter-matched": {"counter_match": "surrogate"},
     "half of the cases": {"cases": 0.5, "controls_per_case": 2},
 }
 TRUTH = {
     f"{method} {term}": value
-    for method in ("conditional", "weighted", "smoothed")
+    for method in METHODS
     for term, value in {**EFFECTS, "risk": RISK}.items()
 }
 
@@ -100,6 +113,39 @@ def test_the_breast_cancer_setting(name):
     # Under fine matching Samuelsen's weights miss some subjects; their figures are only shown.
     skipped = ("weighted",) if name == "fine" else ()
     judge(breast, name, partial(both_methods, **DESIGNS[name]), TRUTH, skipped)
+
+
+def with_entry_and_caliper(data, rng):
+    design = cohorts.draw(data, rng, **cohorts.RULES["caliper"])
+    rows = {}
+    for method, model in [("conditional", tp.ConditionalLogit), ("weighted", tp.CoxPH)]:
+        rows |= coefficients(
+            method, model.from_formula("Surv(entry, time, event) ~ x + z", data, design).fit()
+        )
+    return table(rows)
+
+
+def test_delayed_entry_and_a_caliper():
+    truth = {
+        f"{method} {term}": value for method in METHODS for term, value in [("x", 0.6), ("z", 0.3)]
+    }
+    judge(
+        lambda rng: cohorts.cohort(2000, rng, rate=0.02), "caliper", with_entry_and_caliper, truth
+    )
+
+
+@pytest.mark.parametrize("name", cohorts.RULES)
+def test_frequencies_of_selection(name):
+    size, draws = 300, 10_000
+    design = cohorts.draw(cohorts.cohort(size), controls_per_case=3, **cohorts.RULES[name])
+    plan, rng, counts = design.risk_sets, np.random.default_rng(1), np.zeros(size)
+    eligibility, chances = plan.rules.eligibility(plan.cases), design.inclusion
+    for _ in range(draws):
+        controls = fill_sets(plan, eligibility, np.arange(size), rng).controls
+        counts[np.union1d(controls, plan.cases)] += 1
+    print(f"\n{name}: frequencies are within {np.abs(counts / draws - chances).max():.4f}")
+    lower, upper = stats.binom.interval(1 - 1e-3 / size, draws, chances)
+    assert ((lower <= counts) & (counts <= upper)).all()
 
 
 def death_rate(data, marker_effect):
