@@ -224,6 +224,22 @@ def test_marginal_effects_follow_interactions_and_the_weights(wilms):
     assert_allclose(table["std err"] ** 2, np.diag(design.covariance(influence)), rtol=1e-5)
 
 
+@pytest.mark.parametrize("key", MODELS | OTHERS)
+def test_exact_marginal_effects_equal_the_differenced_ones(wilms, key):
+    formula, family = (MODELS | OTHERS)[key]
+    data, design = measured(wilms)
+    data["âge y"] = data["age"]
+    name = "age" if "age" in formula.split() else "advanced"
+    exact, differenced = (
+        tp.GLM.from_formula(text, data, design, family=family).fit().get_margeff().summary_frame()
+        for text in (
+            formula.replace(" age", " `âge y`"),
+            formula.replace(f" {name}", f" I({name})"),
+        )
+    )
+    assert_allclose(exact.iloc[:, :2], differenced.iloc[:, :2], rtol=1e-5)
+
+
 def test_marginal_effect_through_a_spline(wilms):
     spline, cubic = (
         logistic(f"event ~ {terms}", wilms).get_margeff()

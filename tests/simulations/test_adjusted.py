@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
 import twophase as tp
 from tests.glm.coverage import assert_coverage, coefficients, rows, run
@@ -92,6 +93,7 @@ def test_failed_assays():
 def measures(data, design):
     return {
         "C": tp.concordance(data, "time", "event", "risk", design),
+        "AUC": tp.roc(data, time="time", event="event", score="risk", at=10, design=design).auc,
         "Brier": tp.brier_score(data, "time", "event", "risk", 10, design),
     }
 
@@ -118,3 +120,34 @@ def test_raking():
     gain = table.loc["raked", "sd"] / table.loc["weighted", "sd"]
     assert (gain < 1).all(), gain
     assert_coverage(table, cohort, analyses, truth)
+
+
+def binary_cohort(rng, size=3000):
+    data = cohort(rng, size)
+    data["event"] = rng.binomial(1, expit(-2.2 + 0.5 * data["marker"] + 0.4 * data["z"]))
+    data["worked"] = rng.random(size) > np.where(data["event"], 0.25, 0.05)
+    return data
+
+
+def logistic(estimator, rake, data, rng):
+    design = tp.CaseControl.draw(data, "event", rng=rng).adjust_for_nonresponse(data, "worked")
+    fit = tp.GLM.from_formula(
+        "event ~ marker + z", data, design, family="binomial", estimator=estimator
+    ).fit()
+    fit = tp.rake(fit, IMPUTE) if rake else fit
+    risks = fit.get_prediction(PATIENTS)
+    own = rows(PATIENTS.index, risks.predicted, risks.se, risks.conf_int())
+    return pd.concat([coefficients(fit).drop("Intercept"), own])
+
+
+def test_failed_assays_in_a_case_control_study():
+    truth = TRUTH | dict(zip(PATIENTS.index, expit([-2.2, -1.3]), strict=True))
+    analyses = {
+        "weighted": partial(logistic, "ipw", False),
+        "offset": partial(logistic, "offset", False),
+        "raked": partial(logistic, "ipw", True),
+    }
+    table = run(binary_cohort, analyses, truth)
+    assert_unbiased(table, truth)
+    assert (table.loc["raked", "sd"] < table.loc["weighted", "sd"]).all()
+    assert_coverage(table, binary_cohort, analyses, truth)

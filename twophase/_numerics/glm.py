@@ -39,6 +39,11 @@ def is_linear(family: families.Family) -> bool:
     return _is(family, families.Gaussian, links.Identity)
 
 
+def is_log_linear(family: families.Family) -> bool:
+    """Say whether a family is the Poisson with the log link."""
+    return _is(family, families.Poisson, links.Log)
+
+
 def row_terms(family: families.Family, y: Floats, eta: Floats) -> tuple[Floats, ...]:
     """Return each row's half deviance, and its score, curvature and expected curvature in eta.
 
@@ -56,7 +61,7 @@ def row_terms(family: families.Family, y: Floats, eta: Floats) -> tuple[Floats, 
     if is_linear(family):
         residuals, ones = y - eta, np.ones(len(y))
         return residuals**2 / 2, residuals, ones, ones
-    if _is(family, families.Poisson, links.Log):
+    if is_log_linear(family):
         mean = np.exp(eta)
         return mean - y * eta, y - mean, mean, mean
     link = family.link
@@ -86,6 +91,11 @@ class QuasiLikelihood:
         """Evaluate at some coefficients."""
         return QuasiLikelihoodAt(self, beta)
 
+    @cached_property
+    def gram(self) -> Floats:
+        """The sum of w x x', which is a linear model's information at any coefficients."""
+        return weighted_gram(self.x, self.weights)
+
 
 class QuasiLikelihoodAt:
     """The quasi-likelihood at one point. ``row_scores`` are unweighted derivatives in ``eta``."""
@@ -104,6 +114,8 @@ class QuasiLikelihoodAt:
     @cached_property
     def information(self) -> Floats:
         """Minus the Hessian."""
+        if is_linear(self.likelihood.family):
+            return self.likelihood.gram
         return weighted_gram(self.likelihood.x, self._observed * self.likelihood.weights)
 
     @cached_property

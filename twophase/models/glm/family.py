@@ -117,6 +117,12 @@ class GLMFamily(Stored):
                 return expit(eta) * expit(-eta)
             return self.family.link.inverse_deriv(eta)
 
+    def bend(self, eta: Floats) -> Floats:
+        """Return the derivative of ``slope``."""
+        if self.link == "Logit":
+            return -self.slope(eta) * np.tanh(eta / 2)
+        return self.family.link.inverse_deriv2(eta)
+
     def read_outcome(self, column: pd.Series) -> Floats:
         """Read a complete outcome, and refuse values that the family does not allow."""
         if self.name == "Binomial" or _is_yes_no(column):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,9 @@ from twophase._support.messages import check_alpha, some
 from twophase._support.report import Contents, Report
 
 _STEP = 1e-4  # of a variable's spread, or of its value where that is smaller
-Scenario = tuple[Floats, Floats]  # the rows' means, and the p-by-n derivatives of those in params
+Scenario = tuple[
+    Floats, Floats
+]  # a value for each row, and the gradient in params of their average
 
 
 @dataclass(frozen=True)
@@ -71,15 +75,14 @@ def marginal_effects(results: Any, variables: Sequence[str] | None, dummy: bool)
     unknown = [name for name in wanted if name not in changes.variables]
     if unknown or not wanted:
         raise ValueError(f"The model's variables are [{some(changes.variables)}]; got {wanted}.")
-    shares = model.row_weights / model.row_weights.sum()
     names, effects, slopes = [], [], []
     for variable in wanted:
         for name, (effect, slope) in changes.of(variable, dummy):
             names.append(name)
             effects.append(effect)
-            slopes.append(slope @ shares)
+            slopes.append(slope)
     rows, gradient = np.array(effects).T, np.array(slopes).T
-    estimates = shares @ rows
+    estimates = changes.shares @ rows
     covariance = gradient.T @ results.covariance @ gradient
     if results.cov_type != "nonrobust":
         spread = sample.sandwich if results.cov_type == "robust" else sample.both_phases
@@ -96,11 +99,13 @@ class _Changes:
     def __init__(self, results: Any) -> None:
         self.results, self.model = results, results.model
         model, self.terms = self.model, self.model.terms
+        self.shares = model.row_weights / model.row_weights.sum()
         self.categories: set[str] = set()
         if self.terms is None:
             self.frame = pd.DataFrame(model.exog, columns=model.param_names)
             constant = model.standardized.intercept
             self.variables = [n for place, n in enumerate(model.param_names) if place != constant]
+            self.linear = {name: place for place, name in enumerate(model.param_names)}
             return
         formula, rows = self.terms.formula, Rows(model.frame, model.sample.rows)
         self.frame = pd.DataFrame({name: rows.cleaned(name).array for name in formula.columns})
@@ -108,6 +113,15 @@ class _Changes:
         self.variables = formula.columns_of(factors)
         self.categories = set(formula.columns_of(f for f in factors if f.text in self.terms.levels))
         self.categories |= {name for name in self.variables if rows.numbers(name) is None}
+        positions = self.terms.positions  # labelled as typed, or as formulaic writes them
+        uses = Counter(name for term in formula.parsed.terms for name in formula.columns_of(term))
+        # The variables that are a column of the model, and appear nowhere else in it.
+        self.linear = {
+            name: (positions.get(formula.parsed.typed[factor.text]) or positions[factor.text])[0]
+            for factor, *others in filter(None, formula.parsed.terms)
+            for name in formula.columns_of([factor])
+            if factor.is_name and not others and uses[name] == 1 and name not in self.categories
+        }
         self.plain = {
             name
             for factor in factors
@@ -116,7 +130,8 @@ class _Changes:
             if factor.text in self.terms.levels
         }
 
-    def _at(self, name: str, values: Any) -> Scenario:
+    def _at(self, name: str, values: Any, per: Floats | float = 1.0) -> Scenario:
+        """Return the rows' means at other ``values`` of a variable, divided by ``per``."""
         frame = self.frame.copy(deep=False)
         frame[name] = values
         if self.terms is None:
@@ -124,15 +139,15 @@ class _Changes:
         else:
             covariates = self.terms.covariates(Rows(frame))
         eta, kind = self.results.linear_predictor(covariates), self.model.kind
-        return kind.mean(eta), covariates.exog.T * kind.slope(eta)
+        return kind.mean(eta) / per, (self.shares * kind.slope(eta) / per) @ covariates.exog
 
     def of(self, name: str, dummy: bool) -> Iterator[tuple[str, Scenario]]:
         """Yield each row's derivative, or its change from the first level to each of the others."""
         column = self.frame[name]
-        is_number = column.dtype == np.float64
-        is_binary = is_number and column.isin([0, 1]).all()
+        is_number, values = column.dtype == np.float64, column.to_numpy()
+        is_binary = is_number and ((values == 0) | (values == 1)).all()
         if name not in self.categories and not (dummy and is_binary):
-            yield name, self._derivative(name, column.to_numpy())
+            yield name, self._exact(name) if name in self.linear else self._derivative(name, values)
             return
         if is_number and not is_binary and name not in self.plain:
             raise _steps(name)
@@ -146,6 +161,19 @@ class _Changes:
             text = f"{name}: {label} vs {groups.labels[0]}" if name in self.categories else name
             yield text, (own_mean - mean, own_slope - slope)
 
+    @cached_property
+    def _slopes(self) -> Scenario:
+        """The derivative of each row's mean in its linear predictor."""
+        eta, kind = self.model.predict(self.results.params, which="linear"), self.model.kind
+        return kind.slope(eta), (self.shares * kind.bend(eta)) @ self.model.exog
+
+    def _exact(self, name: str) -> Scenario:
+        place, (slopes, gradient) = self.linear[name], self._slopes
+        coefficient = self.results.params[place]
+        gradient = coefficient * gradient
+        gradient[place] += self.shares @ slopes
+        return coefficient * slopes, gradient
+
     def _derivative(self, name: str, values: Floats) -> Scenario:
         size = np.where(values == 0, np.inf, np.abs(values))
         step = _STEP * np.minimum(size, values.std())
@@ -155,8 +183,8 @@ class _Changes:
 
         def difference(step: Floats) -> Scenario:
             up, down = np.minimum(values + step, high), np.maximum(values - step, low)
-            above, below = self._at(name, up), self._at(name, down)
-            return (above[0] - below[0]) / (up - down), (above[1] - below[1]) / (up - down)
+            above, below = self._at(name, up, up - down), self._at(name, down, up - down)
+            return above[0] - below[0], above[1] - below[1]
 
         fine, coarse = difference(step), difference(2 * step)[0]
         if np.abs(fine[0] - coarse).sum() > 0.01 * np.abs(fine[0]).sum():

@@ -9,13 +9,20 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.special import gammaln
 from statsmodels.genmod import families
 
 from twophase._inputs.columns import Column
 from twophase._inputs.formula import Formula
 from twophase._inputs.terms import Covariates, Terms
 from twophase._numerics.arrays import Bools, Floats
-from twophase._numerics.glm import QuasiLikelihood, QuasiLikelihoodAt, is_linear, is_logistic
+from twophase._numerics.glm import (
+    QuasiLikelihood,
+    QuasiLikelihoodAt,
+    is_linear,
+    is_log_linear,
+    is_logistic,
+)
 from twophase._support.messages import check_choice, counted
 from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
@@ -226,7 +233,7 @@ class GLM(Model):
                 f"{counted(size, 'row')} cannot give {lost} coefficients and a variance."
             )
         squares = (self.endog - mean) ** 2 / self.family.variance(mean)
-        return float(np.average(squares, weights=self.row_weights) * size / (size - lost))
+        return float(squares @ self.row_weights / self.row_weights.sum() * size / (size - lost))
 
     def _at(self, params: ArrayLike) -> tuple[QuasiLikelihoodAt, float]:
         """Return the objective, and what turns its derivatives into the log-likelihood's."""
@@ -241,7 +248,14 @@ class GLM(Model):
         """Return the log-likelihood at a point of the objective."""
         if self.kind.name == "Binomial":
             return at.value
+        if is_log_linear(self.family):
+            some = np.flatnonzero((self.endog != 0) & (self.endog != 1))
+            return at.value - float(gammaln(self.endog[some] + 1) @ self.row_weights[some])
         with np.errstate(all="ignore"):
+            if is_linear(self.family):
+                total = self.row_weights.sum()
+                variance = -2 * at.value * self.standardized.dispersion / total
+                return float(-total / 2 * (np.log(2 * np.pi * variance) + 1))
             rows = self.family.loglike_obs(
                 self.endog, self.kind.mean(at.eta), scale=self._likelihood_scale(at.eta)
             )
