@@ -135,7 +135,7 @@ class SurvivalCurves(Stored):
             )
         self.name = "survival" if competing is None else "risk"
         self.sample, self.follow_up, self.competing, self.groups = sample, follow_up, others, groups
-        if np.ndim(start):
+        if start is not None and np.ndim(start):
             raise TypeError("start must be one time, the same for everyone.")
         self.start = float(requested_times(start or 0.0, "start")[0])
         self.notes = [*(design.notes if design else ()), *sample.notes]

@@ -147,7 +147,7 @@ class JointErrors:
 
     def _with_params(self, errors: _Errors) -> Floats:
         covariance = errors.covariance + errors.cohort.T @ self._params.cohort
-        if errors.sampled is not None:
+        if errors.sampled is not None and self._params.sampled is not None:
             covariance += errors.sampled.T @ self._spread_params
             covariance += self._overlap(errors.cohort).T @ self._params.sampled
         return covariance

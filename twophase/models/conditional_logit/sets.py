@@ -23,8 +23,9 @@ from twophase.models.baseline import observed_spans
 
 WHO = "ConditionalLogit"
 _SINGLE_PRECISION = 1e-7  # a file may have stored the times as 4-byte floats
-_LAG, _ENOUGH_SETS = 4, 40
-_DRIFT = 1.3  # the change over _LAG sets, in changes over one: 1 for a mixture, 2 for a random walk
+_ZIGZAG = 0.2  # how negatively successive steps must correlate; a mixture's reach 0.5
+_SURPRISING = 3.5  # standard errors
+_TIE_BREAKING, _FEW_TIES = 0.02, 5  # what other software's breaking of ties can explain
 
 
 @dataclass(frozen=True)
@@ -151,18 +152,12 @@ class LabelledSets(MatchedRows):
         return Timeline(self.times, strata.codes, seen, 1.0, False, observed, delayed=False)
 
     def report_doubts(self) -> list[str]:
-        """Warn where the numbers at risk zigzag, as those of several matching strata do.
-
-        One population's number drifts, so it changes more over several sets than over one.
-        """
+        """Warn where the numbers at risk seem to be of several matching strata."""
         if self.times is None or self.log_weights is None:
             return []
         strata = (self.strata or Groups.single(len(self.times))).codes
-        order = np.lexsort((self.times, strata))
-        at_risk = np.add.reduceat(np.exp(self.log_weights), self.starts)[order].round()
-        within = np.flatnonzero(strata[order][_LAG:] == strata[order][:-_LAG])
-        near, far = (np.abs(at_risk[within + lag] - at_risk[within]).sum() for lag in (1, _LAG))
-        if len(within) < _ENOUGH_SETS or far >= _DRIFT * near:
+        at_risk = np.add.reduceat(np.exp(self.log_weights), self.starts).round()
+        if not _zigzags(at_risk, self.times, strata):
             return []
         message = (
             "at_risk jumps up and down from one set's time to the next, as if the sets were "
@@ -170,6 +165,24 @@ class LabelledSets(MatchedRows):
             "hazard once for each stratum. Under calipers, use CoxPH with a design."
         )
         return [warn(WeightWarning, message)]
+
+
+def _zigzags(at_risk: Floats, times: Floats, strata: Ints) -> bool:
+    """Say whether a stratum's number differs at tied times, or its steps tend to undo each other.
+
+    One population's number does neither: it drifts.
+    """
+    order = np.lexsort((times, strata))
+    within = np.diff(strata[order]) == 0
+    steps, tied = np.diff(at_risk[order]), np.diff(times[order]) == 0
+    if (within & tied & (np.abs(steps) > _TIE_BREAKING * at_risk[order[1:]])).sum() > _FEW_TIES:
+        return True
+    steps = steps[within & (steps != 0)]
+    if not len(steps):
+        return False
+    steps -= steps.mean()
+    threshold = max(_ZIGZAG, _SURPRISING / np.sqrt(len(steps)))
+    return bool(-(steps[1:] @ steps[:-1]) > threshold * (steps @ steps))
 
 
 def _read_log_weights(groups: Groups, columns: dict[str, pd.Series]) -> Floats | None:
