@@ -32,13 +32,14 @@ def single_cohort(size, rng):
 
 
 def repeated_cohort(size, rng):
-    """A binary marker, and a binary covariate that predicts it, at three visits."""
+    """A binary marker, a covariate and a surrogate, which is right nine times in ten; three visits."""
     z = rng.random(size) < 0.5
     x = rng.random(size) < np.where(z, 0.5, 0.3)
     ids, visits = np.divmod(np.arange(3 * size), 3)
     cohort = pd.DataFrame({"id": ids, "visit": visits, "x": 1.0 * x[ids], "z": 1.0 * z[ids]})
     truth = tp.MarginalizedTransition.from_formula("~ x * z", cohort, **VISITS)
-    return cohort.assign(y=truth.simulate(REPEATED, rng=rng))
+    surrogate = x ^ (rng.random(size) < 0.1)
+    return cohort.assign(w=1.0 * surrogate[ids], y=truth.simulate(REPEATED, rng=rng))
 
 
 def impute(formula, cohort, design, rng, impute="x ~ 1", **options):
@@ -57,8 +58,9 @@ def logistic(cohort, rng):
 
 
 def longitudinal(cohort, rng):
-    design = tp.ResponsePattern.draw(cohort, "id", "y", (90, 120, 90), rng=rng)
-    return impute("y ~ x * z", cohort, design, rng, model=tp.MarginalizedTransition, **VISITS)
+    design = tp.ResponsePattern.draw(cohort, "id", "y", (60, 80, 60), rng=rng)
+    model = tp.MarginalizedTransition
+    return impute("y ~ x * z", cohort, design, rng, "x ~ w", model=model, **VISITS)
 
 
 def failed_assays(cohort, rng):
@@ -84,7 +86,7 @@ SETTINGS = {
     "logistic": (partial(single_cohort, 2000), logistic, EFFECTS | {"Intercept": -2.0}),
     "failed-assays": (partial(single_cohort, 1500), failed_assays, EFFECTS | RISKS.to_dict()),
     "detection-limit": (partial(single_cohort, 1500), detection_limit, ON_LOG),
-    "longitudinal": (partial(repeated_cohort, 3000), longitudinal, REPEATED),
+    "longitudinal": (partial(repeated_cohort, 2000), longitudinal, REPEATED),
 }
 
 

@@ -59,7 +59,8 @@ class Joint:
         found, first = self._search(np.append(outcome.start(start), markers.start()))
         self.params, at = found.params, found.at.with_own_metric()
         flags = (found.diverging | collapsed(at.information, first))[: self.split]
-        self.diverging: Bools = flags[np.argsort(outcome.order)]
+        # Of the anchored terms the completed fits can tell, and better: these are centred.
+        self.diverging: Bools = (flags & ~outcome.anchored)[np.argsort(outcome.order)]
         values, vectors = np.linalg.eigh(at.information)
         curved = np.abs(values) > _FLAT * flags.any()  # an infinite estimate stays where it is
         self.converged &= bool(values[curved].min() > 0)

@@ -75,6 +75,12 @@ def choose_predictors(
     """Gather the user's terms, the model's cheap covariates and the selection variables."""
     template = cohort.template
     measured = min((variable.measured for variable in cohort.variables), key=np.count_nonzero)
+    for variable in cohort.variables:
+        if np.ptp(outcome.response[variable.measured]) == 0 < np.ptp(outcome.response):
+            raise ValueError(
+                f"Everyone with a value of {variable.name!r} has the same outcome, so its effect "
+                "cannot be estimated. Measure some subjects with other outcomes."
+            )
     own = [*_model_variables(outcome), *_named_variables(outcome, impute)]
     follow_up = getattr(template, "follow_up", None) if template.sample.one_row_each else None
     observed = Observed(outcome.response, follow_up)

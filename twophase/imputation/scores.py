@@ -56,10 +56,10 @@ class Location:
         return cls(np.zeros((variables, cells, subjects)), root)
 
     def take(self, cells: Ints) -> Location:
-        """Return the distribution in the given cell (J-by-n) of each subject."""
+        """Return the distribution in the given cell (J-by-n, or J-by-1) of each subject."""
         if self.mean.shape[1] == 1:
             return self
-        subjects = np.arange(cells.shape[1])
+        subjects = np.arange(self.mean.shape[2])
         return Location(self.mean[..., cells, subjects], self.root[..., cells, subjects])
 
     def scores(self, standard: Floats) -> tuple[Floats, Floats]:

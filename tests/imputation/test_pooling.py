@@ -1,0 +1,179 @@
+"""Pooled results against Rubin's rules, worked from fits to the completed data sets."""
+
+import pickle
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import twophase as tp
+from tests.imputation.cohorts import complete, imputing, study
+from twophase.imputation.pooling import Pooled
+
+COUNT = 5
+CASES = {
+    "cox": ("cox", "x * z + strata(site)", "x ~ w", {"ties": "breslow"}),
+    "logistic": ("logistic", "x + I(x**2) + grade * z", ["x ~ w", "grade ~ w"], {}),
+    "linear": ("linear", "carrier * site", "carrier ~ w", {}),
+    "visits": ("visits", "x * within(dose)", "x ~ w", {}),
+    "visits, binary": ("visits", "carrier * visit", "carrier ~ w", {"latent": "~ 1"}),
+}
+PROFILES = pd.DataFrame({"x": [-1, 0.5], "z": [0, 1.0], "site": ["north", "south"]})
+
+
+@cache
+def pooled_and_each(name, cov_type="nonrobust"):
+    kind, terms, impute, options = CASES[name]
+    fit = imputing(kind, terms, *study(kind, 500), impute, **options).fit(
+        COUNT, rng=1, cov_type=cov_type
+    )
+    each = [complete(kind, terms, fit.completed(n), **options).fit(cov_type) for n in range(COUNT)]
+    return fit, each
+
+
+def rubin(estimates, variances, complete_degrees):
+    within, between = np.mean(variances, axis=0), np.var(estimates, axis=0, ddof=1)
+    total = within + (1 + 1 / COUNT) * between
+    share = 1 - within / total
+    observed = (complete_degrees + 1) / (complete_degrees + 3) * complete_degrees * (1 - share)
+    degrees = 1 / (share**2 / (COUNT - 1) + 1 / observed)
+    increase = total / within - 1
+    missing = (increase + 2 / (degrees + 3)) / (increase + 1)
+    return np.mean(estimates, axis=0), np.sqrt(total), degrees, missing, np.sqrt(between / COUNT)
+
+
+@pytest.mark.parametrize("cov_type", ["nonrobust", "robust"])
+@pytest.mark.parametrize("name", CASES)
+def test_rubins_rules(name, cov_type):
+    fit, each = pooled_and_each(name, cov_type)
+    size = fit.facts["Events"] if name == "cox" else 500
+    estimates, variances = [own.params for own in each], [own.bse**2 for own in each]
+    mean, error, degrees, missing, noise = rubin(estimates, variances, size - len(fit.params))
+    # The longitudinal fit stops within 1e-4 of its maximum, and takes the information there.
+    rtol = 2e-3 if name.startswith("visits") else 1e-6
+    assert_allclose(fit.estimates, estimates, atol=1e-5)
+    assert_allclose([fit.params, fit.bse, fit.df], [mean, error, degrees], rtol, 1e-5)
+    assert_allclose([fit.fmi, fit.mcse], [missing, noise], rtol, 1e-5)
+    assert_allclose(fit.pvalues, 2 * stats.t.sf(np.abs(mean / error), degrees), rtol, 1e-4)
+    assert_allclose(fit.conf_int()[1], mean + stats.t.isf(0.025, degrees) * error, rtol, 1e-4)
+
+
+def test_a_contrast_has_its_own_degrees_of_freedom():
+    fit, each = pooled_and_each("cox")
+    tests = [own.t_test("x + x:z") for own in each]
+    estimates, variances = [t.effect.item() for t in tests], [t.sd.item() ** 2 for t in tests]
+    mean, error, degrees, *_ = rubin(estimates, variances, fit.df_resid)
+    expected = 2 * stats.t.sf(abs(mean / error), degrees)
+    assert_allclose(fit.t_test("x + x:z").pvalue, expected, rtol=1e-5)
+    assert_allclose(fit.wald_test("x + x:z = 0").pvalue, expected, rtol=1e-5)
+    assert_allclose(fit.t_test("x, z").pvalue, fit.pvalues[["x", "z"]])
+    assert_allclose(fit.wald_test_terms().table["pvalue"], fit.pvalues)
+
+
+@pytest.mark.parametrize("missing", [[0.8, 0.8, 0.8], [0.9, 0.4, 0.01]])
+def test_a_joint_test_holds_its_level_with_few_imputations(missing):
+    rng, rejected, count = np.random.default_rng(1), 0, 2000
+    between = np.sqrt(missing)
+    for _ in range(count):
+        estimates = rng.standard_normal(3) + between * rng.standard_normal((20, 3))
+        pooled, mean = Pooled(estimates, np.diag(1 - between**2), 1e6), estimates.mean(axis=0)
+        statistic = mean @ np.linalg.solve(pooled.total, mean) / 3
+        rejected += stats.f.sf(statistic, 3, pooled.joint_degrees(np.eye(3))) < 0.05
+    assert 0.035 < rejected / count < 0.065
+
+
+@pytest.mark.parametrize("cov_type", ["nonrobust", "robust"])
+def test_risks_are_pooled_on_the_log_cumulative_hazard(cov_type):
+    fit, each = pooled_and_each("cox", cov_type)
+    tables = [own.cumulative_hazard(PROFILES, [4, 7], start=1) for own in each]
+    logs = [np.log(table["hazard"]) for table in tables]
+    mean, error, *_ = rubin(logs, [(t["se"] / t["hazard"]) ** 2 for t in tables], 100)
+    risks = fit.absolute_risk(PROFILES, [4, 7], start=1)
+    # Each jump of the baseline is pooled on the log scale, and not their sum.
+    assert_allclose(np.log(-np.log1p(-risks["risk"])), mean, atol=1e-3)
+    hazards = fit.cumulative_hazard(PROFILES, [4, 7], start=1)
+    assert_allclose(hazards["se"] / hazards["hazard"], error, rtol=1e-5)
+    assert ((risks["lower"] < risks["risk"]) & (risks["risk"] < risks["upper"])).all()
+
+
+def test_predicted_probabilities_have_the_pooled_error():
+    fit, each = pooled_and_each("logistic")
+    rows = PROFILES.assign(grade="ii")
+    parts = [own.get_prediction(rows, which="linear").summary_frame() for own in each]
+    mean, error, *_ = rubin([p.iloc[:, 0] for p in parts], [p.iloc[:, 1] ** 2 for p in parts], 100)
+    found = fit.get_prediction(rows, which="linear").summary_frame()
+    assert_allclose(found.iloc[:, :2].T, [mean, error], rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["logistic", "visits"])
+def test_completed_data_keeps_everything_that_was_known(name):
+    (fit, each), (data, design) = pooled_and_each(name), study(CASES[name][0], 500)
+    first = fit.completed(0)
+    pd.testing.assert_frame_equal(
+        first.drop(columns=["x", "grade"]), data.drop(columns=["x", "grade"])
+    )
+    assert (first == data)[design.sampled].all(axis=None)
+    assert (first["x"] != data["x"])[~design.sampled].all()
+    assert (first.groupby("id")["x"].nunique() == 1).all()
+    long = fit.completed_long()
+    assert long["imputation"].value_counts().tolist() == [len(data)] * COUNT
+    assert_allclose(long["x"][long["imputation"] == 3], fit.completed(3)["x"])
+    assert_allclose([own.params for own in fit.fits()], [own.params for own in each], atol=1e-5)
+    with pytest.raises(ValueError, match="numbered 0 to 4"):
+        fit.completed(COUNT)
+    with pytest.raises(ValueError, match="already has a column 'z'"):
+        fit.completed_long("z")
+
+
+def test_the_default_number_follows_the_missing_information():
+    data, design = study("linear")
+    much = imputing("linear", "x + z", data, design, "x ~ 1")
+    fit = much.fit(rng=1)
+    assert 0 <= fit.imputations - 100 * much.joint.missing_fraction.max() < 5
+    assert fit.imputations > 50
+    assert (fit.mcse < 0.125 * fit.bse).all()
+    little = imputing("linear", "x + z", data.assign(x=data["x"].mask(data["id"] % 20 == 0)))
+    assert little.fit(rng=1).imputations == 20
+
+
+@pytest.mark.parametrize("name", ["cox", "visits, binary"])
+def test_any_number_of_workers_gives_the_same_result(name):
+    fit, _ = pooled_and_each(name)
+    shared = fit.model.fit(COUNT, rng=1, n_jobs=2)
+    pd.testing.assert_frame_equal(shared.estimates, fit.estimates, check_exact=True)
+    assert not np.allclose(fit.model.fit(COUNT, rng=2).params, fit.params)
+
+
+def test_progress_is_shown_on_request(capsys):
+    model = pooled_and_each("linear")[0].model
+    model.fit(3, rng=1, progress=True)
+    assert "imputations: 100%" in capsys.readouterr().err
+    model.fit(3, rng=1, progress=False)
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_saved_fit_keeps_its_imputations_and_can_draw_them_again(name):
+    fit, _ = pooled_and_each(name)
+    loaded = pickle.loads(pickle.dumps(fit))
+    pd.testing.assert_frame_equal(loaded.completed(2), fit.completed(2))
+    assert_allclose(loaded.model.fit(COUNT, rng=1).params, fit.params, atol=1e-9)
+    loaded.remove_data()
+    pd.testing.assert_frame_equal(loaded.imputation_frame(), fit.imputation_frame())
+    with pytest.raises(ValueError, match="remove_data"):
+        loaded.completed(0)
+
+
+def test_competing_risks_have_an_estimate_and_no_interval():
+    fit, each = pooled_and_each("cox")
+    alone = fit.absolute_risk(PROFILES, 5)["risk"]
+    shared = fit.absolute_risk(PROFILES, 5, competing=fit.model.fit(2, rng=3), intervals=False)
+    assert (shared["risk"] < alone).all()
+    with pytest.raises(ValueError, match="intervals=False"):
+        fit.absolute_risk(PROFILES, 5, competing=each[0])
+    with pytest.raises(ValueError, match="fits()"):
+        _ = fit.influence
+    assert isinstance(fit._results, tp.PooledCoxPHResults)
