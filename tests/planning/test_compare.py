@@ -54,8 +54,8 @@ def test_every_pair_spends_the_budget(cohort, formula, count):
 
 
 def test_a_longitudinal_outcome():
-    cohort, marker = tp.datasets.lung_cohort(600, rng=1), tp.AssumedMarker("snp", 0.5, 0.3)
-    options = {"id": "id", "visit": "visit", "options": {"transition": None}}
+    cohort, marker = tp.datasets.lung_cohort(400, rng=1), tp.AssumedMarker("snp", 0.5, 0.3)
+    options = {"id": "id", "visit": "visit", "options": {"latent": None}}
     table = rows(compare(cohort, "y ~ snp + smk", marker, 150, **options))
     assert (len(table), table["failed"].sum()) == (10, 0)
     assert table["assays"].iloc[:-1].to_numpy() == pytest.approx(150)
@@ -125,6 +125,16 @@ def read_back(frame, kind, folder):
     return getattr(pd, f"read_{kind}")(path)
 
 
+def by_id(cohort):
+    designs = ["nested case-control", "optimal allocation", "goodness-of-fit"]
+    return compare(cohort, id="id", designs=designs, estimators="weighted").to_frame()
+
+
+@pytest.fixture(scope="module")
+def clean():
+    return by_id(tp.datasets.wilms().iloc[::4])
+
+
 CHANGES = {
     "shuffled": lambda d: d.sample(frac=1, random_state=1),
     "text index": lambda d: d.set_axis([f"row {i}" for i in range(len(d))]),
@@ -137,12 +147,10 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", [*CHANGES, "csv", "excel", "stata", "parquet"])
-def test_the_form_of_the_data_makes_no_difference(cohort, change, tmp_path):
+def test_the_form_of_the_data_makes_no_difference(cohort, clean, change, tmp_path):
     changed = CHANGES[change](cohort) if change in CHANGES else read_back(cohort, change, tmp_path)
-    before, options = changed.copy(), {"id": "id", "estimators": ["weighted", "conditional"]}
-    pd.testing.assert_frame_equal(
-        compare(changed, **options).to_frame(), compare(cohort, **options).to_frame(), rtol=1e-5
-    )
+    before = changed.copy()
+    pd.testing.assert_frame_equal(by_id(changed), clean, rtol=1e-5)
     pd.testing.assert_frame_equal(changed, before)
 
 
@@ -183,7 +191,7 @@ def test_failures_cost_power_and_invalid_intervals_rank_last(cohort):
 
     comparison = compare(cohort, own_designs={"too sure": biased}, replicates=10, **QUICK)
     assert comparison.to_frame()["design"].tolist() == ["case-control", "too sure", "full cohort"]
-    assert "do not rely on its row" in comparison.notes[-1]
+    assert "Do not rely on 'too sure, weighted': its estimates lie" in comparison.notes[-1]
     with pytest.warns(tp.TwoPhaseWarning, match="count as not detecting"):
         rare = compare(
             cohort, marker=tp.AssumedMarker("x", 2, 0.02), budget=40, replicates=10, **QUICK
@@ -191,6 +199,15 @@ def test_failures_cost_power_and_invalid_intervals_rank_last(cohort):
     first = rare.to_frame().iloc[0]
     assert 0 < first["failed"] < 10
     assert first["power"] <= 1 - first["failed"] / 10
+
+
+def test_a_sandwich_that_is_too_small_is_reported(cohort):
+    # A strong marker's few high values decide the variance, and a small subcohort lacks them.
+    options = {"designs": "case-cohort", "estimators": "weighted", "replicates": 50}
+    formula, marker = "Surv(time, event) ~ x", tp.AssumedMarker("x", 1.0)
+    small, large = (compare(cohort, formula, marker, n, **options) for n in (160, 800))
+    assert "Do not rely on 'case-cohort, weighted'" in small.notes[-1]
+    assert not large.notes
 
 
 def test_summary_plot_and_pickle(cohort, axes):

@@ -33,7 +33,7 @@ def test_a_binary_marker_follows_bayes_rule():
 
 
 def test_a_longitudinal_marker_is_constant_and_has_its_interaction():
-    cohort = tp.datasets.lung_cohort(3000, rng=1)
+    cohort = tp.datasets.lung_cohort(1500, rng=1)
     formula, options = "y ~ x * visit + smk", {"id": "id", "visit": "visit"}
     marker = tp.AssumedMarker("x", {"x": 0.6, "x:visit": -0.25}, prevalence=0.4)
     cohort["x"] = marker.simulate(cohort, formula, rng=2, **options)

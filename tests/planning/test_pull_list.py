@@ -63,6 +63,14 @@ def test_every_matched_set_is_whole_in_some_batch(wilms, controls, batch_size):
     )
 
 
+def test_the_two_tails_of_residuals_are_balanced(wilms):
+    working = tp.GLM.from_formula("event ~ age", wilms, family="binomial").fit()
+    design = tp.ResidualExtremes.draw(wilms, working, 400, id="id", rng=1)
+    key = tp.pull_list(design, 40, rng=1).key.merge(wilms, on="id")
+    cases = key.groupby("batch")["event"].sum()
+    assert cases.max() - cases.min() <= 1
+
+
 def test_the_seed_alone_decides_the_list(wilms):
     def key(cohort, rng):
         design = tp.NestedCaseControl.draw(cohort, "time", "event", id="id", rng=3)

@@ -14,7 +14,7 @@ from scipy.optimize import brentq
 from twophase._inputs.columns import Groups
 from twophase._numerics.arrays import Floats, Ints
 from twophase._support.parallel import draw_entropy, replicate_rng
-from twophase._support.warnings import WeightWarning
+from twophase._support.warnings import TwoPhaseWarning, WeightWarning
 from twophase.designs.base import Design
 from twophase.designs.case_cohort import CaseCohort
 from twophase.designs.case_control import CaseControl
@@ -142,13 +142,16 @@ class Candidates:
     @cached_property
     def _influence(self) -> Floats:
         """The full cohort's influence values for the term, a column for each of some markers."""
-        model = self.model
-        cohorts = (
-            self.markers(replicate_rng(self.entropy, 1 + number)) for number in range(_PILOT_FITS)
-        )
-        return np.column_stack(
-            [model.by_id(model.build(c).fit().influence[self.term]) for c in cohorts]
-        )
+        model, columns = self.model, []
+        for number in range(_PILOT_FITS):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", TwoPhaseWarning)  # the full cohort's row has them
+                fit = model.build(self.markers(replicate_rng(self.entropy, 1 + number))).fit()
+            if np.isfinite(fit.bse[self.term]):
+                columns.append(model.by_id(fit.influence[self.term]))
+        if not columns:
+            raise ValueError(f"Even the full cohort gives no finite estimate of {self.term!r}.")
+        return np.column_stack(columns)
 
     def _neyman(self, budget: int, strata: Groups) -> Ints:
         variances = stratum_variances(self._influence, np.ones(self.size), strata)

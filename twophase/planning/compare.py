@@ -129,7 +129,7 @@ def compare_designs(
         "Model": formula,
         "Cohort": f"{size:,} subjects, of whom {candidates.cases:,} have an event",
         "Marker": str(marker),
-        "Assumed effect": f"{trial.effect:g} for {term}",
+        "Assumed effect": f"{trial.effect:.4g} for {term}",
         **({"Budget": budget} if budget else {"Power wanted": f"{power:g}"}),
         "Test": f"two-sided, at {alpha:g}",
         "Replicates": replicates,
@@ -243,8 +243,9 @@ def _check_full_cohort(trial: Trial, full: Figures, power: float | None) -> list
         return []
     message = (
         f"The assumed marker is at odds with the cohort: drawn to agree with the outcomes, it gives "
-        f"a full-cohort estimate of {estimate:.3g}, and not {trial.effect:g}. A surrogate may predict "
-        "the outcome more, or less, than the assumed effect and correlation allow."
+        f"a full-cohort estimate of {estimate:.3g}, and not {trial.effect:.4g}. A surrogate may predict "
+        "the outcome more, or less, than is assumed; the outcomes may vary too little for so strong "
+        "a marker; or the model may fit badly."
     )
     return [warn(TwoPhaseWarning, message)]
 

@@ -214,13 +214,8 @@ def pull_list(
     groups = bundles(sets, len(sample), capacity)
     cells = getattr(design, "cells", None) or getattr(design, "strata", None)
     codes = np.zeros_like(sample) if cells is None else cells.codes[sample]
-    batch = pack(
-        groups,
-        np.zeros(len(sample), bool) if is_case is None else is_case,
-        codes,
-        capacity,
-        generator,
-    )
+    balanced = _upper_tail(design, sample) if is_case is None else is_case
+    batch = pack(groups, balanced, codes, capacity, generator)
     members, batch = np.concatenate(groups), np.repeat(batch, list(map(len, groups)))
     # Two bundles that share a subject may have met in a batch, and then one aliquot serves both.
     batch, members = np.divmod(np.unique(batch * len(sample) + members), len(sample))
@@ -237,6 +232,12 @@ def pull_list(
         }
     )
     return PullList(design, sheet, sample[members], None if is_case is None else is_case[members])
+
+
+def _upper_tail(design: Design, sample: Ints) -> Bools:
+    """Flag the positive residuals, which stand in for the cases of a design that has no outcome."""
+    residuals = design.working_residual
+    return np.zeros(len(sample), bool) if residuals is None else residuals[sample] > 0
 
 
 def _read_columns(

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import bdtrc, ndtri
+from scipy.special import chdtrc, ndtri
 
+from twophase._numerics.arrays import Floats
 from twophase._support.warnings import ConvergenceWarning, ImputationWarning, SieveWarning
 from twophase.designs.base import Design
 from twophase.imputation.model import MultipleImputation
@@ -29,6 +30,7 @@ from twophase.planning.simulation import Simulation
 
 ESTIMATORS = ("weighted", "conditional", "sieve", "ACML", "raked", "imputation")
 _ASSAYS = "(assays)"
+_TOO_NARROW = 1.35  # a mean squared standardized error at which 95% intervals cover 91%
 _IMPUTATIONS = 20
 _SURPRISING = 1e-3
 _DOUBTS = (SieveWarning.__name__, ImputationWarning.__name__)
@@ -168,40 +170,44 @@ class Trial:
     def _figures(self, simulation: Simulation, pair: Pair, budget: int) -> Figures:
         name, nothing = str(pair), np.full((simulation.replicates, 4), np.nan)
         readings = simulation.readings.get((name, self.term), nothing)
+        assays = simulation.readings.get((name, _ASSAYS), nothing)
         found = ~np.isnan(readings[:, 0])
-        estimate, se, lower, upper = readings[found].T
-        assays = simulation.readings.get((name, _ASSAYS), nothing)[found, 0]
         notes = [
             note
             for kind in ("failure", "warning")
             for note in simulation.describe_problems(kind)
             if note.startswith(f"{name!r} ")
         ]
-        misses = int(((lower > self.centre) | (upper < self.centre)).sum())
-        unreliable = misses > 0 and bool(bdtrc(misses - 1, len(se), self.alpha) < _SURPRISING)
-        if unreliable:
-            notes.append(
-                f"The intervals of {name!r} missed the full cohort's value in {misses} of "
-                f"{len(se)} replicates, so do not rely on its row."
-            )
         warned = simulation.warnings
-        doubts = [
-            text.startswith(_DOUBTS) for text in warned["message"][warned["analysis"] == name]
-        ]
-        if sum(doubts) > len(se) / 2:
-            unreliable = True
-            notes.append(f"{name!r} doubted its own assumptions, so do not rely on its row.")
+        messages = warned["message"][warned["analysis"] == name]
+        doubt = self._doubt(readings[found], messages)
+        if doubt:
+            notes.append(f"Do not rely on {name!r}: {doubt}.")
         return Figures(
             budget,
-            mean(assays)[0],
-            mean(estimate)[0],
-            mean(se),
+            mean(assays[found, 0])[0],
+            mean(readings[found, 0])[0],
+            mean(readings[found, 1]),
             wald_power(readings, self.effect),
             PowerCurve.of(readings, self.effect),
             int((~found).sum()),
-            unreliable,
+            doubt is not None,
             notes,
         )
+
+    def _doubt(self, readings: Floats, warned: Iterable[str]) -> str | None:
+        """Give a reason to distrust a pair's intervals, if there is one."""
+        estimate, se, lower, upper = readings.T
+        # The sizes of the errors show intervals that are too narrow sooner than their misses do.
+        squares = (2 * ndtri(self.alpha / 2) * (estimate - self.centre) / (upper - lower)) ** 2
+        if squares.sum() > _TOO_NARROW * len(se) and chdtrc(len(se), squares.sum()) < _SURPRISING:
+            return (
+                f"its estimates lie {squares.mean() ** 0.5:.1f} times as far from the full cohort's "
+                "as its intervals allow"
+            )
+        if 2 * sum(message.startswith(_DOUBTS) for message in warned) > max(len(se), 1):
+            return "it warned about its own assumptions in most replicates"
+        return None
 
     def standard_error_for(self, power: float) -> float:
         """Return the standard error at which the assumed effect is detected with some power."""
