@@ -1,6 +1,6 @@
 """Goodness-of-fit sampling against case-cohort sampling, in the setting of the paper on it.
 
-Cohorts of 2,000 women have 5% events and a marker that is correlated 0.2 with age. Both designs
+Cohorts of 2,000 women have 5% events and a marker that is correlated 0.2 with age. All designs
 measure every case and about as many non-cases.
 """
 
@@ -39,6 +39,11 @@ def goodness_of_fit(effect):
     return lambda cohort, rng: tp.GoodnessOfFit.draw(cohort, "event", external, "time", rng=rng)
 
 
+def extremes(cohort, rng):
+    working = tp.CoxPH.from_formula(CHEAP, cohort).fit()
+    return tp.ResidualExtremes.draw(cohort, working, 2 * cohort["event"].sum(), rng=rng)
+
+
 def analysis(draw, model=tp.CoxPH, **options):
     return lambda cohort, rng: model.from_formula(
         FORMULA, cohort, draw(cohort, rng), **options
@@ -69,10 +74,12 @@ def main():
 
     draw = goodness_of_fit(0.2)
     analyses = {
+        "case-cohort, Lin-Ying": analysis(case_cohort, estimator="lin-ying"),
+        "case-cohort, Prentice": analysis(case_cohort, estimator="prentice"),
+        "case-cohort, sieve": analysis(case_cohort, tp.SieveCoxPH, expensive="marker"),
         "goodness of fit, weighted": analysis(draw),
         "goodness of fit, sieve": analysis(draw, tp.SieveCoxPH, expensive="marker"),
-        "case-cohort, Prentice": analysis(case_cohort, estimator="prentice"),
-        "case-cohort, Lin-Ying": analysis(case_cohort, estimator="lin-ying"),
+        "extreme residuals, sieve": analysis(extremes, tp.SieveCoxPH, expensive="marker"),
         "full cohort": analysis(lambda cohort, rng: None),
     }
     replicates = options.replicates or (500 if options.full else 10)
@@ -85,8 +92,8 @@ def main():
     print(pd.DataFrame(shown).to_string(), end="\n\n")
 
     # The paper compares estimated variances, and not the scatter of the estimates.
-    variance = table["mean_se"] ** 2
-    weighted, sieve, prentice = variance.iloc[:3]
+    compared = ["goodness of fit, weighted", "goodness of fit, sieve", "case-cohort, Prentice"]
+    weighted, sieve, prentice = table.loc[compared, "mean_se"] ** 2
     print(f"Weighting against the sieve: {sieve / weighted:.2f} (paper: 0.75 to 0.95)")
     print(f"Prentice against the sieve: {sieve / prentice:.2f} (paper: a loss of 40 to 50%)")
     print(f"Variance saved on Prentice: {1 - weighted / prentice:.0%} (paper: 30 to 40%)\n")

@@ -340,3 +340,31 @@ def test_cases_and_controls_that_do_not_overlap_are_refused(wilms):
         fit(1)
     for valid in (fit(None), fit(1, independent=["stage", "age"])):
         assert abs(valid.params["marker"]) < 3 * valid.bse["marker"] < 0.9
+
+
+def test_a_sample_drawn_on_another_endpoint():
+    data = cohorts.cohort(1, 1, effect=1.0, size=4000)
+    data["other"] = data["case"] * (1 - data["event"])
+    data["either"] = data["case"] | data["event"]
+    data["early"] = data["event"] * (data["time"] < 6)
+
+    def fit(drawn_on, **options):
+        design = tp.CaseCohort.draw(data, drawn_on, size=400, rng=1)
+        formula = SURV + "x + z1"
+        return tp.SieveCoxPH.from_formula(formula, data, design, expensive="x", **options).fit()
+
+    full = tp.CoxPH.from_formula(SURV + "x + z1", data).fit()
+    for drawn_on, given in (("case", "z1, case"), ("early", "z1")):
+        own = fit(drawn_on)
+        assert own.facts["Sieve"] == f"default, given {given}"
+        assert (abs(own.params - full.params) < 2.5 * own.bse).all()
+    for drawn_on in ("other", "either"):
+        with pytest.raises(ValueError, match="contains or excludes"):
+            fit(drawn_on)
+    vouched = fit("either", auxiliary=[])
+    assert vouched.conf_int().loc["x", 1] < full.params["x"]  # the bias that the refusal prevents
+
+    working = tp.GLM.from_formula("y ~ z1", data).fit()
+    design = tp.ResidualExtremes.draw(data, working, 400, rng=1)
+    with pytest.raises(ValueError, match="Selection used the working model's residual"):
+        tp.SieveCoxPH.from_formula(SURV + "x + z1", data, design, expensive="x").fit()

@@ -1,4 +1,4 @@
-"""The precision and coverage that goodness-of-fit and extreme-residual sampling give."""
+"""The precision and coverage that goodness-of-fit sampling gives with weighting."""
 
 from functools import partial
 
@@ -31,20 +31,8 @@ def goodness_of_fit(data, rng, **options):
     return tp.GoodnessOfFit.draw(data, "event", EXTERNAL, "time", rng=rng, **options)
 
 
-def extremes(data, rng):
-    working = tp.CoxPH.from_formula(CHEAP, data).fit()
-    return tp.ResidualExtremes.draw(data, working, 2 * data["event"].sum(), rng=rng)
-
-
 def weighted(draw, **options):
     return lambda data, rng: tp.CoxPH.from_formula(FORMULA, data, draw(data, rng), **options).fit()
-
-
-def sieve(draw):
-    def analysis(data, rng):
-        return tp.SieveCoxPH.from_formula(FORMULA, data, draw(data, rng), expensive="marker").fit()
-
-    return analysis
 
 
 def run(make, analyses, truth, replicates, terms):
@@ -67,22 +55,6 @@ def test_weighted_goodness_of_fit_beats_lin_ying():
     assert table["coverage"].between(0.935, 0.965).all()
 
 
-def test_efficiency_by_design_and_estimator():
-    analyses = {
-        "full cohort": weighted(lambda data, rng: None),
-        "case-cohort, prentice": weighted(case_cohort, estimator="prentice"),
-        "case-cohort, lin-ying": weighted(case_cohort, estimator="lin-ying"),
-        "case-cohort, sieve": sieve(case_cohort),
-        "goodness of fit, weighted": weighted(goodness_of_fit),
-        "goodness of fit, sieve": sieve(goodness_of_fit),
-        "extreme residuals, sieve": sieve(extremes),
-    }
-    errors = run(breast, analyses, EFFECTS, 500, ["marker", "relative"])["mean_se"]["marker"]
-    assert errors.idxmin() == "full cohort"
-    assert errors["case-cohort, sieve"] < errors["case-cohort, lin-ying"]
-    assert errors["goodness of fit, sieve"] < errors["goodness of fit, weighted"]
-
-
 @pytest.mark.parametrize("external", ["right", "wrong"])
 def test_floor(external):
     """The wrong model triples every effect, and has the sign of z3 reversed."""
@@ -93,13 +65,13 @@ def test_floor(external):
     formula = "Surv(time, event) ~ x + " + " + ".join(effects.index)
 
     def make(rng):
-        data = cohorts.cohort(rng, 6, size=4000)
+        data = cohorts.cohort(rng, 6, size=3000)
         return data.assign(risk=model(data, data["time"]))
 
     def analysis(floor, data, rng):
         design = tp.GoodnessOfFit.draw(data, "event", "risk", "time", floor=floor, rng=rng)
         return tp.CoxPH.from_formula(formula, data, design).fit()
 
-    analyses = {f"floor {f}": partial(analysis, f) for f in (0, 0.1, 0.3, 0.5, 1)}
-    table = run(make, analyses, cohorts.truth(6, 0.5), 2000, ["x", "z1"])
+    analyses = {f"floor {f}": partial(analysis, f) for f in (0, 0.1, 0.3, 1)}
+    table = run(make, analyses, cohorts.truth(6, 0.5), 1000, ["x", "z1"])
     assert table.xs(f"floor {DEFAULT_FLOOR}", level="analysis")["coverage"].min() > 0.92

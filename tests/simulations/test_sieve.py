@@ -137,3 +137,24 @@ def test_markers_that_are_not_normal_and_linear(marker):
 
     make = partial(cohorts.cohort, covariates=6, marker=marker)
     judge(f"{marker} marker", make, analysis, {"x": 0.5, "z1": 0.5}, 0.917, 0.983, 400)
+
+
+def test_wilms_sampled_by_local_histology():
+    """Fresh subcohorts of the one real cohort, judged against its own fit."""
+    wilms, formula = tp.datasets.wilms(), "Surv(time, event) ~ unfavorable + advanced + age"
+    full, errors = tp.CoxPH.from_formula(formula, wilms).fit().params, {"sieve": [], "weighted": []}
+    for seed in range(200):
+        design = tp.CaseCohort.draw(
+            wilms, "event", {0: 450, 1: 150}, strata="local_unfavorable", rng=seed
+        )
+        sieve = tp.SieveCoxPH.from_formula(formula, wilms, design, expensive="unfavorable")
+        errors["sieve"].append(sieve.fit().params - full)
+        errors["weighted"].append(tp.CoxPH.from_formula(formula, wilms, design).fit().params - full)
+    for name, rows in errors.items():
+        table = pd.DataFrame(rows)
+        near = (table.abs() < 0.15).mean()
+        print(
+            f"\n{name}\n",
+            pd.DataFrame({"mean": table.mean(), "sd": table.std(), "near": near}).round(3),
+        )
+    assert (pd.DataFrame(errors["sieve"]).abs() < 0.15).mean().min() >= 0.9

@@ -8,6 +8,7 @@ becomes a *suspect*, which the fit tests for any trace of a variable that the si
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.sieve.growth import independent_rows
 from twophase._numerics.sieve.hazard import HazardGrid
-from twophase._support.messages import some
+from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
 from twophase.designs.external_risk import WORKING_RISK
 from twophase.models.sieve.cohort import Members, Variable
@@ -39,6 +40,7 @@ _FEWEST_IN_LEVEL = 5
 _NEW_SHARE = 0.05  # of a variable's spread, below which it repeats the others
 _FEWEST_IN_BAND = 10
 _OUT_OF_BAND = 0.02  # the mean distance of a level's subjects from its band, in quantiles
+_OWN_RESIDUAL = 0.7  # its correlation with the outcome, below which it may be of another one
 _IMPOSSIBLE = np.log(1e-9)
 
 
@@ -131,10 +133,14 @@ def gather_conditions(
         names += [variable.name] * len(values)
 
     residual = None if members.design is None else members.design.unadjusted.working_residual
-    if residual is not None and not has_score:
-        residual = residual[members.numbers]
-        suspects["the working model's residual"] = residual[None]
-        score = _working_score(residual, np.vstack([*rows, *unrelated]), observed)
+    if residual is not None:
+        residual, known = residual[members.numbers], np.vstack([*rows, *unrelated])
+        if (
+            not has_score
+            or _partial_correlation(residual, observed.response, known) < _OWN_RESIDUAL
+        ):
+            suspects["the working model's residual"] = residual[None]
+        score = None if has_score else _working_score(residual, known, observed)
         if score is not None and auxiliary is None:
             rows.append(score[None])
             names.append(WORKING_RISK)
@@ -151,8 +157,9 @@ def choose_conditions(
     measured: Bools,
 ) -> Conditions:
     """Choose the variables. With ``auxiliary``, the user vouches that selection used no others."""
+    endpoint, doubted = _other_endpoint(members, observed, vouched=auxiliary is not None)
     every, names, merged, suspects = gather_conditions(
-        modelled, auxiliary, independent, members, observed, outcome_columns, measured
+        [*modelled, *endpoint], auxiliary, independent, members, observed, outcome_columns, measured
     )
     kept = independent_rows(every[:, measured])
     if len(kept) < len(independent_rows(every)):
@@ -165,8 +172,40 @@ def choose_conditions(
         [names[row] for row in kept],
         outside=[name for name in used if name not in in_model],
         merged=list(dict.fromkeys(merged)),
-        suspects=suspects if auxiliary is None else {},
+        suspects=suspects | doubted if auxiliary is None else {},
     )
+
+
+def _other_endpoint(
+    members: Members, observed: Observed, vouched: bool
+) -> tuple[list[Variable], dict[str, Floats]]:
+    """Return the design's case status, if it is not the model's: as a condition or as a suspect."""
+    design = None if members.design is None else members.design.unadjusted
+    is_case: Any = getattr(design, "is_case", None)
+    cells: Any = getattr(design, "cells", None)
+    if design is None or not design.outcome_names or (is_case is None and cells is None):
+        return [], {}
+    name = design.outcome_names[0]
+    codes = (is_case.astype(np.intp) if is_case is not None else cells.codes)[members.numbers]
+    if np.array_equal(codes, observed.response) or np.ptp(codes) == 0:
+        return [], {}
+    if is_case is None or not observed.is_binary:
+        involves_outcome = splits_outcome(codes, observed)
+    else:
+        theirs, own = codes == 1, observed.response == 1
+        others = int((theirs & ~own).sum())
+        involves_outcome = not (others and (theirs & own).any() and (own & ~theirs).any())
+        if involves_outcome and others and not vouched:
+            raise ValueError(
+                f"The sample was drawn on {name!r}, whose cases include "
+                f"{counted(others, 'subject')} without this model's event. The sieve cannot allow "
+                "for an endpoint that contains or excludes the model's. Use a weighted estimator; "
+                "or, if those subjects' events are unrelated to the expensive covariates, pass "
+                "auxiliary=[]."
+            )
+    if involves_outcome:
+        return [], {repr(name): _indicators(codes, members.is_sampled)[0]}
+    return [Variable(name, (name,), codes=codes)], {}
 
 
 def _check_count(count: int, measured: int, names: list[str]) -> None:

@@ -35,10 +35,11 @@ def judge(grown: GrownSieve, conditions: Conditions, marker: str, is_costly: Boo
     if grown.misfit is not None:
         shifts = np.abs(grown.misfit.errors) / np.sqrt(grown.fit.covariance.diagonal())
         shift = shifts[is_costly].max()
+        size = "less than 0.1" if shift < 0.1 else f"about {shift:.1f}"
         terms = dict.fromkeys(_describe(each, conditions.sources) for each in grown.misfit_makers)
         finding = (
             f"The outcome depends on terms that the model lacks ({'; '.join(terms)}; "
-            f"p = {grown.misfit.pvalue:.1g}). They move the effect of {marker} about {shift:.1f} "
+            f"p = {grown.misfit.pvalue:.1g}). They move the effect of {marker} {size} "
             "standard errors from what the full cohort would give."
         )
         if not shift <= _MOST_SHIFT:
