@@ -13,7 +13,7 @@ import pandas as pd
 import twophase as tp
 
 PAPER_SIZE, QUICK_SIZE = 1_000_000, 40_000  # a tenth are cases, of whom a fifth are sampled
-FULL_REPLICATES, QUICK_REPLICATES = 20, 4  # the paper has one, which gives no Monte Carlo error
+FULL_REPLICATES, QUICK_REPLICATES = 10, 4  # the paper has one, which gives no Monte Carlo error
 
 
 def make_cohort(rng, size, means, in_cases, in_controls):
@@ -66,7 +66,7 @@ def compare_models(data, design, base, extended):
 def one_marker(data, design):
     alone = tp.roc(data, "case", "a", design)
     combined, score = (tp.roc(data, "case", columns, design) for columns in (["x", "a"], "x"))
-    # Exact matching leaves x no effect, so it is judged as it stands and not by a fitted model.
+    # Matching leaves x alone no effect, so it is judged as it stands and not by a fitted model.
     return {
         "AUC": alone.auc.estimate,
         "ROC(0.2)": alone.tpr(0.2).estimate,
