@@ -24,11 +24,15 @@ def dot_plot(
     ax = get_axes(ax, (7.5, min(1.2 + len(names) * (0.25 + 0.07 * len(kinds)), 30.0)))
     if target is not None:
         ax.axvline(target, color="0.6", linewidth=0.8)
+    in_line = pd.Series(colours).groupby(lines)
+    places = lines + 0.7 / len(kinds) * (in_line.rank() - (in_line.transform("size") + 1) / 2)
+    for edge in np.arange(1, len(names)) - 0.5:
+        ax.axhline(edge, color="0.92", linewidth=0.8, zorder=0)
     for number, kind in enumerate(kinds):
         own = colours == number
         ax.errorbar(
             values[own],
-            lines[own] + 0.7 * ((number + 0.5) / len(kinds) - 0.5),
+            places[own],
             xerr=1.96 * errors[own],
             fmt=_MARKERS[number % len(_MARKERS)],
             markersize=4,
