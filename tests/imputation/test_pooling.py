@@ -174,6 +174,6 @@ def test_competing_risks_have_an_estimate_and_no_interval():
     assert (shared["risk"] < alone).all()
     with pytest.raises(ValueError, match="intervals=False"):
         fit.absolute_risk(PROFILES, 5, competing=each[0])
-    with pytest.raises(ValueError, match="fits()"):
+    with pytest.raises(ValueError, match=r"each of fits\(\)"):
         _ = fit.influence
     assert isinstance(fit._results, tp.PooledCoxPHResults)

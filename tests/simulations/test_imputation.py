@@ -48,12 +48,12 @@ def impute(formula, cohort, design, rng, impute="x ~ 1", **options):
 
 
 def cox(cohort, rng):
-    design = tp.Stratified.draw(cohort, {True: 100, False: 100}, "event", rng=rng)
+    design = tp.Stratified.draw(cohort, {True: 150, False: 150}, "event", rng=rng)
     return impute(SURVIVAL, cohort, design, rng, model=tp.CoxPH)
 
 
 def logistic(cohort, rng):
-    design = tp.CaseControl.draw(cohort, "y", cases=100, rng=rng)
+    design = tp.CaseControl.draw(cohort, "y", cases=150, rng=rng)
     return impute("y ~ x * z", cohort, design, rng, model=tp.GLM, family="binomial")
 
 
@@ -82,10 +82,10 @@ def detection_limit(cohort, rng):
 
 ON_LOG = {name.replace("x", "log(x)"): value for name, value in EFFECTS.items()}
 SETTINGS = {
-    "cox": (partial(single_cohort, 2000), cox, EFFECTS),
-    "logistic": (partial(single_cohort, 2000), logistic, EFFECTS | {"Intercept": -2.0}),
-    "failed-assays": (partial(single_cohort, 1500), failed_assays, EFFECTS | RISKS.to_dict()),
-    "detection-limit": (partial(single_cohort, 1500), detection_limit, ON_LOG),
+    "cox": (partial(single_cohort, 3000), cox, EFFECTS),
+    "logistic": (partial(single_cohort, 3000), logistic, EFFECTS | {"Intercept": -2.0}),
+    "failed-assays": (partial(single_cohort, 1200), failed_assays, EFFECTS | RISKS.to_dict()),
+    "detection-limit": (partial(single_cohort, 1200), detection_limit, ON_LOG),
     "longitudinal": (partial(repeated_cohort, 2000), longitudinal, REPEATED),
 }
 
@@ -117,3 +117,48 @@ def test_baseline_covariates_keep_the_full_cohorts_errors(sizes):
     ratios = (fit.bse / full.bse)[["between(smk)", "female", "cigs", "packyears", "age", "bmi"]]
     print(f"\n{sizes}, {fit.imputations} imputations\n{ratios.round(4).to_string()}")
     assert ratios.between(0.9, 1.1).all()
+
+
+def awkward_cohort(name, rng, size=4000):
+    """A cohort that breaks one assumption of the likelihood that values are drawn from."""
+    z, noise = rng.standard_normal((2, size))
+    markers = {
+        "gamma marker": rng.gamma(2, 0.7, size),
+        "curved mean": 0.4 * z**2 + noise,
+        "heavy tails": 0.4 * z + 0.7 * rng.standard_t(4, size),
+        "uneven spread": noise * np.exp(0.3 * z),
+    }
+    x = markers.get(name, 0.4 * z + noise)
+    rate = {"tied times": 0.1, "dependent censoring": 0.04}.get(name, 0.02)
+    onset, censoring = rng.exponential(np.exp(-0.5 * x - 0.4 * z) / rate), rng.uniform(4, 10, size)
+    if name == "dependent censoring":
+        censoring = np.minimum(censoring, rng.exponential(8 * np.exp(-0.7 * x)))
+    time = np.minimum(onset, censoring)
+    time = np.ceil(time / 2) if name == "tied times" else time
+    return pd.DataFrame({"x": x, "z": z, "time": time, "event": onset <= censoring})
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tied times",
+        "dependent censoring",
+        "gamma marker",
+        "curved mean",
+        "heavy tails",
+        "uneven spread",
+    ],
+)
+@pytest.mark.filterwarnings("ignore::twophase.ImputationWarning")
+def test_a_broken_assumption_is_harmless_or_reported(name):
+    replicates = 100
+    formula, rng, rows = "Surv(time, event) ~ x + z", np.random.default_rng(1), []
+    for _ in range(replicates):
+        cohort = awkward_cohort(name, rng)
+        design = tp.Stratified.draw(cohort, {True: 300, False: 300}, "event", rng=rng)
+        model = tp.MultipleImputation(formula, cohort, design, model=tp.CoxPH, impute="x ~ 1")
+        fit, full = model.fit(3, rng=rng), tp.CoxPH.from_formula(formula, cohort).fit()
+        rows.append([fit.params["x"] - full.params["x"], "residuals have" in str(fit.notes)])
+    (bias, warned), error = np.mean(rows, axis=0), np.std(rows, axis=0)[0] / np.sqrt(replicates)
+    print(f"\n{name}: {bias:.3f} ({error:.3f}) from the full cohort's 0.5; warned {warned:.0%}")
+    assert abs(bias) < 0.025 + 2 * error or warned > 0.5

@@ -7,15 +7,16 @@ from a crude start.
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from twophase._numerics.arrays import Bools, Floats, Ints
-from twophase._numerics.candidates import choose, normalize
+from twophase._numerics.candidates import normalize
 from twophase._numerics.newton import Maximum, collapsed, invert_information, maximize
 from twophase.imputation.markers import Markers
 from twophase.imputation.objective import Mixture, Nodes, Objective, ObjectiveAt
+from twophase.imputation.samplers import Enumeration, Metropolis, prepare
 from twophase.imputation.scores import Location, nodes_per_variable, standard_nodes
 from twophase.models.candidates import CandidateLikelihood, Draw
 
@@ -25,10 +26,6 @@ _ROUNDS = 25
 _SETTLED = 0.25  # the squared distance that a round moves the estimates, in standard errors
 _MAX_STEP = 10.0
 _FLAT = 1e-4
-_PROPOSALS = 3
-_MAX_BATCHES = 40
-_UNMOVED = 0.01
-_EVEN_SHARE = 0.05  # of the proposals of cells, so that none is out of reach
 
 
 class Joint:
@@ -50,7 +47,6 @@ class Joint:
     ) -> None:
         """``start`` is in the model's own terms, and ``ranks`` numbers the subjects by id."""
         self.outcome, self.markers, self.ranks = outcome, markers, ranks
-        self._in_order = bool((np.diff(ranks) > 0).all())
         self.split = outcome.basis.shape[1]
         self.count = nodes_per_variable(markers.continuous, smooth)
         self._check_size()
@@ -68,9 +64,9 @@ class Joint:
         # The symmetric root does not depend on the signs that the eigenvectors happen to have.
         self._root = (vectors / np.sqrt(values)) @ vectors.T
         self.missing_fraction = np.where(self.diverging, 0, self._missing_fraction(at.seen))
-        self._enumerated = None if markers.continuous else at.objective.seen.prepared
-        shares = at.seen.weights.reshape(markers.cells, -1, len(ranks)).sum(axis=1)
-        self._cell_shares = (1 - _EVEN_SHARE) * shares + _EVEN_SHARE / markers.cells
+        self._sampler: Enumeration | Metropolis = (
+            Metropolis(at, self.location, ranks) if markers.continuous else Enumeration(at, ranks)
+        )
 
     def _missing_fraction(self, seen: Mixture) -> Floats:
         """Estimates vary with the values that are drawn, and with the parameters behind them."""
@@ -100,17 +96,9 @@ class Joint:
         placed = markers.place(cells, scores, params[self.split :])
         log_base = log_density + np.tile(log_weights, (markers.cells, 1)) + placed.log_mass
         log_base -= markers.loglike(placed, params[self.split :])
-        return Nodes(scores, placed, self._prepare(markers.values(placed.working)), log_base)
-
-    def _prepare(self, values: dict[str, Floats]) -> Any:
-        try:
-            return self.outcome.prepare(values)
-        except ValueError as error:
-            raise ValueError(
-                f"The model's terms cannot be evaluated at every value that may be imputed "
-                f"({error}) For a positive variable, write impute='log(x) ~ ...'; otherwise put "
-                "the transformed value in a column, and impute that."
-            ) from error
+        return Nodes(
+            scores, placed, prepare(self.outcome, markers.values(placed.working)), log_base
+        )
 
     def _search(self, params: Floats) -> tuple[Maximum[ObjectiveAt], Floats]:
         """Alternate between maximising and moving the nodes to where each subject's weight is."""
@@ -119,8 +107,12 @@ class Joint:
         self.converged = False
         for number in range(_ROUNDS):
             if objective is None or markers.continuous:
-                seen = self.nodes(markers, self.location, params, self.count)
                 hidden = self.nodes(unmeasured, if_hidden, params, self.count)
+                if markers.continuous:
+                    seen = self.nodes(markers, self.location, params, self.count)
+                else:  # the same candidates, of which those that contradict a value are ruled out
+                    possible = markers.agrees(hidden.placed)
+                    seen = replace(hidden, log_base=np.where(possible, hidden.log_base, -np.inf))
                 objective = Objective(self.outcome, markers, seen, hidden)
             if number:
                 params = self._refresh(objective.seen, params)
@@ -164,54 +156,4 @@ class Joint:
 
     def draw_given(self, own: Floats, theirs: Floats, rng: np.random.Generator) -> Draw:
         """Draw the variables at given parameters of the outcome and of the markers."""
-        markers, subjects = self.markers, len(self.ranks)
-        if markers.continuous:
-            return Draw(self._metropolis(own, theirs, rng), own)
-        placed = markers.place(np.arange(markers.cells)[:, None], np.empty((0, 1, 1)), theirs)
-        weights = normalize(placed.log_mass + self.outcome.loglike(self._enumerated, own))[0]
-        chosen = choose(weights, self._by_id(rng.random((1, subjects))))
-        values = markers.values([np.take_along_axis(each, chosen, 0) for each in placed.working])
-        return Draw(values, own, self._enumerated, chosen)
-
-    def _by_id(self, numbers: Floats) -> Floats:
-        """Deal random numbers out by id, so that the order of the rows makes no difference."""
-        return numbers if self._in_order else numbers.take(self.ranks, axis=-1)
-
-    def _propose(
-        self, own: Floats, theirs: Floats, rng: np.random.Generator
-    ) -> tuple[dict[str, Floats], Floats]:
-        """Return independent proposals, and the log of the target's density over theirs."""
-        markers, shape = self.markers, (_PROPOSALS, len(self.ranks))
-        standard = self._by_id(rng.standard_normal((markers.continuous, *shape)))
-        cells, log_ratio = np.zeros((1, 1), dtype=np.intp), (standard**2).sum(axis=0) / 2
-        if markers.cells > 1:
-            cells = choose(self._cell_shares, self._by_id(rng.random(shape)))
-            log_ratio -= np.log(np.take_along_axis(self._cell_shares, cells, 0))
-        scores, log_density = self.location.take(cells).scores(standard)
-        placed = markers.place(cells, scores, theirs)
-        values = markers.values(placed.working)
-        log_ratio += log_density
-        log_ratio += placed.log_mass
-        log_ratio += self.outcome.loglike(self._prepare(values), own)
-        return values, log_ratio
-
-    def _metropolis(
-        self, own: Floats, theirs: Floats, rng: np.random.Generator
-    ) -> dict[str, Floats]:
-        """Correct near-exact proposals, until hardly anyone is still at the first of them."""
-        current: dict[str, Floats] = {}
-        held = np.full(len(self.ranks), -np.inf)
-        moves = np.zeros(len(held), dtype=np.intp)
-        for _ in range(_MAX_BATCHES):
-            values, log_ratio = self._propose(own, theirs, rng)
-            current = current or {name: each[:1].copy() for name, each in values.items()}
-            slack = self._by_id(rng.standard_exponential(log_ratio.shape))
-            for number, ratio in enumerate(log_ratio):
-                accepted = ratio + slack[number] > held
-                moves += accepted
-                held = np.where(accepted, ratio, held)
-                for name, each in current.items():
-                    np.copyto(each[0], values[name][number], where=accepted)
-            if np.count_nonzero(moves < 2) <= _UNMOVED * len(moves):
-                break
-        return current
+        return self._sampler.draw(own, theirs, rng)

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -57,7 +58,8 @@ class Categorical:
 
     def _fit(self, linear: Linear, working: Floats, params: Floats) -> tuple[Floats, list[Floats]]:
         logits = [linear.predictor(own) for own in params.reshape(self.levels - 1, -1)]
-        total = np.logaddexp.reduce([np.zeros_like(logits[0]), *logits])
+        highest = reduce(np.maximum, logits, np.zeros(1))  # logaddexp is four times as slow
+        total = highest + np.log(sum((np.exp(eta - highest) for eta in logits), np.exp(-highest)))
         own = sum(flag * eta for flag, eta in zip(self.features(working), logits, strict=True))
         return own - total, [eta - total for eta in logits]
 
@@ -259,6 +261,13 @@ class Markers:
             if isinstance(link, Continuous):
                 link.below = link.below[:0]
         return hidden
+
+    def agrees(self, placed: Placed) -> Bools:
+        """Flag the candidates that have each subject's known values."""
+        pairs = zip(self.chain, placed.working, strict=True)
+        return np.asarray(
+            np.logical_and.reduce([~link.known | (own == link.working) for link, own in pairs])
+        )
 
     def start(self) -> Floats:
         """Fit each regression to its measured subjects, with earlier variables at their means."""

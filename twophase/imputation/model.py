@@ -60,10 +60,11 @@ class MultipleImputation(Model):
         The class of the analysis model.
     impute : str or list of str
         ``"x ~ z + w"`` for each variable. Name surrogates and other auxiliaries on the right, and
-        never the outcome. The model's cheap covariates, the entry time, what selection depended
-        on and the other imputed variables are added. Text, flags and numbers with up to five values
-        are categories; other numbers are normal, or log-normal if that fits clearly better.
-        ``C(x)``, ``I(x)`` or ``log(x)`` on the left makes that choice. A subject has one value.
+        never the outcome. The model's cheap covariates, the entry time, early censoring, what
+        selection depended on and the other imputed variables are added. Text, flags and numbers
+        with up to five values are categories. Other numbers are normal: as they are, or in their
+        log or cube root if that fits clearly better. ``C(x)``, ``I(x)`` or ``log(x)`` on the left
+        makes that choice. A subject has one value.
     detection_limit : float, str or mapping, optional
         The limit, or its column, by variable. Values at or below it, and text such as ``"<0.5"``,
         are imputed as lying somewhere below it.
@@ -72,8 +73,8 @@ class MultipleImputation(Model):
     cheap : str or list of str, optional
         Imputed variables that were recorded outside the sample too, and keep those values.
     independent : str or list of str, optional
-        Covariates or design variables that are known to be unrelated to the imputed variables,
-        and so are left out of their model.
+        Covariates, design variables or ``"censoring"``, where known to be unrelated to the imputed
+        variables. They are left out of their model.
     check_selection : bool
         Where selection used something that involves the outcome, such as a probability or a
         residual, test whether it also used a variable that the imputation model lacks.

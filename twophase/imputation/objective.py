@@ -42,7 +42,7 @@ class Mixture:
     """A log-likelihood that is summed over each subject's candidates, at one point."""
 
     def __init__(self, factors: list[Derivatives], log_base: Floats, size: int) -> None:
-        self._factors, self._size = factors, size
+        self.factors, self._size = factors, size
         self._parts = [part for factor in factors for part in factor.parts]
         self.weights, self.value = normalize(sum((own.loglike for own in factors), log_base))
         self.score = expected_score(self._parts, self.weights, size)
@@ -50,7 +50,7 @@ class Mixture:
     @cached_property
     def complete_information(self) -> Floats:
         """The information that complete data would be expected to have."""
-        return np.asarray(block_diag(*(own.information(self.weights) for own in self._factors)))
+        return np.asarray(block_diag(*(own.information(self.weights) for own in self.factors)))
 
     @cached_property
     def missing_information(self) -> Floats:
@@ -75,12 +75,18 @@ class Objective:
     def __call__(self, params: Floats, metric: Floats | None = None) -> ObjectiveAt:
         """Evaluate it. By default the ``metric`` is this point's own."""
         split = len(self.outcome.anchored)
-        mixtures = []
-        for nodes in (self.seen, self.hidden):
-            outcome = self.outcome.derivatives(nodes.prepared, params[:split])
-            marker = self.markers.derivatives(nodes.placed, params[split:], split)
-            mixtures.append(Mixture([outcome, marker], nodes.log_base, len(params)))
-        return ObjectiveAt(self, params, mixtures[0], mixtures[1], metric)
+
+        def factors(nodes: Nodes) -> list[Derivatives]:
+            return [
+                self.outcome.derivatives(nodes.prepared, params[:split]),
+                self.markers.derivatives(nodes.placed, params[split:], split),
+            ]
+
+        hidden = Mixture(factors(self.hidden), self.hidden.log_base, len(params))
+        shared = self.seen.placed is self.hidden.placed
+        own = hidden.factors if shared else factors(self.seen)
+        seen = Mixture(own, self.seen.log_base, len(params))
+        return ObjectiveAt(self, params, seen, hidden, metric)
 
 
 class ObjectiveAt:

@@ -46,8 +46,8 @@ class ImputationPredictors(Stored):
 
     @property
     def names(self) -> list[str]:
-        """The variables, each once."""
-        return list(dict.fromkeys(self.columns[1:]))
+        """The variables, each once, without the levels of a category."""
+        return list(dict.fromkeys(re.sub(r"\[.*?\](?=:|$)", "", own) for own in self.columns[1:]))
 
     @property
     def continuous(self) -> list[int]:
@@ -193,7 +193,7 @@ def _other_endpoint(
         # Where every case of the model's was sampled as a case, only the other cases are news.
         codes = (theirs if (own & ~theirs).any() else theirs & ~own).astype(np.intp)
         return [Variable(name, (name,), codes=codes)]
-    cells = getattr(design, "cells", None)
+    cells: Any = getattr(design, "cells", None)
     if name in columns or (is_case is None and cells is None):
         return []
     codes = (cells.codes if is_case is None else is_case.astype(np.intp))[cohort.numbers]

@@ -47,7 +47,7 @@ class PooledResults(Results):
         super().__init__(model, solution, pooled.total, analysis.cov_type)
         self.pooled, self.analysis, self.imputed = pooled, analysis, imputed
         self.imputations = len(pooled.estimates)
-        self.use_t, self.df_resid = True, pooled.degrees
+        self.use_t, self.df_resid = True, int(pooled.degrees)
         self.df_resid_inference = pooled.degrees_of(np.eye(len(self.params)))
 
     @property
@@ -183,6 +183,8 @@ class PooledResults(Results):
 
 class PooledCoxPHResults(PooledResults, SurvivalResults):
     """Pooled results of a Cox model. Risks are pooled on the log cumulative hazard."""
+
+    ratio_name = "hazard ratio"  # type: ignore[assignment]
 
     @cached_property
     def _center(self) -> Floats:

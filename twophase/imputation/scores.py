@@ -11,7 +11,7 @@ from numpy.polynomial.hermite_e import hermegauss
 from twophase._numerics.arrays import Floats, Ints
 
 # Nodes a variable, by the number of variables. Three are exact for the information of a normal.
-_SMOOTH = {1: 7, 2: 5, 3: 4}
+_SMOOTH = {1: 5, 2: 5, 3: 4}
 _ROUGH = {1: 16, 2: 12, 3: 8, 4: 4}
 _FEWEST_NODES = 3
 _FEWEST_SPACED = 8
@@ -75,12 +75,25 @@ class Location:
             log_density += np.log(root[row]) - own**2 / 2
         return scores, log_density
 
-    def updated(self, scores: Floats, weights: Floats) -> Location:
-        """Return the moments of scores (K-by-J-by-n) whose J candidates are in order of cell."""
-        variables, cells, subjects = self.mean.shape
+    def _by_cell(self, scores: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        """Split the J candidates by cell, with weights that sum to one in each."""
+        _, cells, subjects = self.mean.shape
         weights = weights.reshape(cells, -1, subjects) + np.finfo(np.float64).tiny
         weights /= weights.sum(axis=1, keepdims=True)
-        scores = scores.reshape(variables, *weights.shape)
+        return scores.reshape(len(scores), *weights.shape), weights
+
+    def covariances(self, scores: Floats, weights: Floats, others: list[Floats]) -> list[Floats]:
+        """Return the covariance of the scores that have this mean with each of ``others`` (J-by-n)."""
+        scores, weights = self._by_cell(scores, weights)
+        centred = (scores - self.mean[:, :, None]) * weights
+        return [np.einsum("kcqn,cqn->kcn", centred, own.reshape(weights.shape)) for own in others]
+
+    def updated(self, scores: Floats, weights: Floats) -> Location:
+        """Return the moments of scores (K-by-J-by-n) whose J candidates are in order of cell."""
+        variables = len(self.mean)
+        if not variables:
+            return self
+        scores, weights = self._by_cell(scores, weights)
         mean = np.einsum("kcqn,cqn->kcn", scores, weights)
         centred = scores - mean[:, :, None]
         covariance = np.einsum("kcqn,lcqn->klcn", centred * weights, centred)

@@ -253,7 +253,7 @@ def _read_censored(
 ) -> tuple[Floats, Floats, Bools]:
     """Return each row's value and limit, and whether it is below that limit."""
     if isinstance(limit, (Real, float)):
-        if isinstance(limit, bool) or not np.isfinite(limit):
+        if isinstance(limit, bool) or not np.isfinite(float(limit)):
             raise ValueError(f"detection_limit must be a finite number or a column; got {limit!r}.")
         limits = np.full(len(column), float(limit))
     else:

@@ -9,8 +9,10 @@ from scipy.special import digamma, gammaln, polygamma
 
 from twophase._numerics.arrays import Floats
 from twophase._numerics.candidates import Derivatives, Linear, ScorePart
-from twophase._numerics.glm import row_terms
+from twophase._numerics.glm import is_logistic, row_terms
 from twophase.models.candidates import Decoders, LinearCandidates
+
+_LARGEST_ETA = 700.0
 
 
 class GLMCandidates(LinearCandidates):
@@ -37,6 +39,7 @@ class GLMCandidates(LinearCandidates):
         self._set_basis(basis, int(self._has_scale))
         self.response, self.degrees = model.endog, len(model.endog)
         self._dispersion = 1.0
+        self._signs = 1 - 2 * model.endog if is_logistic(model.family) else None
 
     def start(self, params: Floats) -> Floats:
         """Return the standardized coefficients; the dispersion is relative to theirs."""
@@ -62,6 +65,10 @@ class GLMCandidates(LinearCandidates):
 
     def loglike(self, candidates: Linear, params: Floats) -> Floats:
         """Return minus half of each candidate's scaled deviance."""
+        if self._signs is not None:  # every draw needs this, and none of the derivatives
+            against = candidates.predictor(params, self.model.offset)
+            against *= self._signs
+            return np.asarray(-np.log1p(np.exp(np.minimum(against, _LARGEST_ETA, out=against))))
         return self._terms(candidates, params)[0] * -self._precision(params)
 
     def _normalizer(self, precision: float) -> tuple[float, float, float]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.linalg import block_diag
 
 from twophase._inputs.formula import Formula
-from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
+from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives, group_sums
 from twophase._numerics.candidates import Derivatives, dense_parts
 from twophase._numerics.marginalized.estimation import estimate
 from twophase._numerics.marginalized.likelihood import Likelihood, Regressors
@@ -113,7 +113,7 @@ class MarginalizedCandidates(CandidateLikelihood):
         scores = own.subject_scores(at.derivatives).T
 
         def information(weights: Floats) -> Floats:
-            totals = np.bincount(index.ravel(), weights.ravel())
+            totals = group_sums(index.ravel(), weights.ravel(), len(own.weights))
             weighted = Likelihood(own.response, own.regressors, totals)
             weighted.series = own.series
             return weighted.information(replace(at, score=scores @ totals))
