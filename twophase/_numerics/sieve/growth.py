@@ -74,7 +74,7 @@ def fit_default_sieve(
     knots = round(len(measured) ** 0.25)
     for _ in range(_MAX_ROUNDS if first else 0):
         tests = _ScoreTests(sieve.likelihood, params, features)
-        cheap, _ = _candidates(sieve, params, linear, len(primary), knots)
+        cheap, _ = _candidates(sieve, params, linear, len(primary), knots, len(linear))
         shapes = np.arange(len(primary), len(features))
         simple = np.arange(len(linear) + len(primary))
         further = np.arange(len(simple), len(cheap))
@@ -100,7 +100,9 @@ def fit_default_sieve(
     fit = sieve.summarise(replace(maximum, iterations=iterations + maximum.iterations))
     if not first:
         return GrownSieve(fit, 0, pvalues)
-    cheap, makers = _candidates(sieve, maximum.params, linear, len(primary), _MISFIT_KNOTS)
+    cheap, makers = _candidates(
+        sieve, maximum.params, linear, len(primary), _MISFIT_KNOTS, _MAX_PAIRED
+    )
     varying = np.flatnonzero(cheap.std(axis=1) > 0.5)
     misfit = find_misfit(problem, fit, cheap[varying])
     lacking = tuple(makers[varying[term]] for term in misfit.terms) if misfit else ()
@@ -187,29 +189,48 @@ class _ScoreTests:
 
 
 def _candidates(
-    sieve: StandardisedSieve, params: Floats, linear: Floats, features: int, knots: int
+    sieve: StandardisedSieve,
+    params: Floats,
+    linear: Floats,
+    features: int,
+    knots: int,
+    most_curved: int,
 ) -> tuple[Floats, list[Makers]]:
-    """Return the linear variables, each feature's fitted index, and then curves and products."""
+    """Return the linear variables, each feature's fitted index, and then curves and products.
+
+    Where the variables are many, those most related to the expensive covariates are used.
+    """
     state = sieve.likelihood.state(params)
     indexes = _standardise(state.tilt_slopes[:features])
     smooth = linear
     if len(linear) > 1:
         smooth = np.vstack([linear, indexes, _standardise(state.slopes[:1])])
     smooth = np.clip(smooth, -_WINSOR, _WINSOR)
-    makers: list[Makers] = [(row,) for row in range(len(linear))] + [()] * features
-    terms = []
-    for number, row in enumerate(smooth):
-        if ((row > row.min()) & (row < row.max())).any():
-            bends = np.quantile(row, np.arange(1, knots + 1) / (knots + 1))
-            terms += [row * row, row * row * row, *(np.maximum(row - at, 0) for at in bends)]
-            makers += [(number, number) if number < len(linear) else ()] * (2 + knots)
     strength = np.abs(params[sieve.likelihood.tilt][: features * len(linear)])
-    paired = np.argsort(-strength.reshape(features, -1).max(axis=0))[:_MAX_PAIRED]
-    for a, b in combinations(sorted(paired.tolist()), 2):
-        terms.append(smooth[a] * smooth[b])
-        makers.append((a, b))
-    further = _standardise(np.reshape(terms, (-1, linear.shape[1])))
-    return np.vstack([linear, indexes, further]), makers
+    ranked = np.argsort(-strength.reshape(features, -1).max(axis=0)).tolist()
+    curved = [
+        number
+        for number in (*sorted(ranked[:most_curved]), *range(len(linear), len(smooth)))
+        if ((smooth[number] > smooth[number].min()) & (smooth[number] < smooth[number].max())).any()
+    ]
+    pairs = list(combinations(sorted(ranked[:_MAX_PAIRED]), 2))
+
+    makers: list[Makers] = [(row,) for row in range(len(linear))] + [()] * features
+    cheap = np.empty((len(makers) + len(curved) * (2 + knots) + len(pairs), linear.shape[1]))
+    cheap[: len(makers)] = np.vstack([linear, indexes])
+
+    def add(terms: Floats, made_by: Makers) -> None:
+        cheap[len(makers) : len(makers) + len(terms)] = _standardise(terms)
+        makers.extend([made_by] * len(terms))
+
+    for number in curved:
+        row = smooth[number]
+        bends = np.quantile(row, np.arange(1, knots + 1) / (knots + 1))
+        terms = np.vstack([row * row, row * row * row, np.maximum(row - bends[:, None], 0)])
+        add(terms, (number, number) if number < len(linear) else ())
+    for a, b in pairs:
+        add(smooth[[a]] * smooth[b], (a, b))
+    return cheap, makers
 
 
 def _shape_features(features: Floats, points: Ints) -> Floats:

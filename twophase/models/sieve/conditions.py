@@ -112,11 +112,14 @@ def gather_conditions(
     selected = {id(each) for each in selection}
     has_score = False
     for variable in candidates:
+        is_unrelated = bool(set(variable.sources) & set(independent))
         values, pooled = variable.values, False
         if values is None:
             assert variable.codes is not None
+            if is_unrelated and variable.codes.max() >= _MOST_LEVELS:
+                continue  # its indicators would cost more than they could explain
             values, pooled = _indicators(variable.codes, measured)
-        if set(variable.sources) & set(independent):
+        if is_unrelated:
             unrelated.append(values)
             continue
         if variable.name == WORKING_RISK:
@@ -157,6 +160,10 @@ def choose_conditions(
     measured: Bools,
 ) -> Conditions:
     """Choose the variables. With ``auxiliary``, the user vouches that selection used no others."""
+    for variable in (*modelled, *(auxiliary or ())):  # before any indicators are allocated
+        if variable.codes is not None and not set(variable.sources) & set(independent):
+            levels = np.count_nonzero(np.bincount(variable.codes[measured]) >= _FEWEST_IN_LEVEL)
+            _check_count(int(levels) - 1, int(measured.sum()), [variable.name])
     endpoint, doubted = _other_endpoint(members, observed, vouched=auxiliary is not None)
     every, names, merged, suspects = gather_conditions(
         [*modelled, *endpoint], auxiliary, independent, members, observed, outcome_columns, measured
