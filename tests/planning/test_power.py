@@ -5,9 +5,11 @@ from scipy.stats import norm
 from twophase.planning.power import PowerCurve, wald_power
 
 
-def readings(estimate, se):
+def readings(estimate, se, full=np.nan, linear=np.nan):
     margin = norm.isf(0.025) * se
-    return np.column_stack([estimate, se, estimate - margin, estimate + margin])
+    return np.column_stack(
+        np.broadcast_arrays(estimate, se, estimate - margin, estimate + margin, full, linear)
+    )
 
 
 def log_rate_ratios(count, rng):
@@ -23,6 +25,14 @@ def test_a_known_error_gives_the_textbook_figures():
     curve = PowerCurve.of(table, -0.25)
     assert curve(0) == pytest.approx(0.05)
     assert curve.detectable(0.8, -1) == pytest.approx(0.28016, abs=1e-5)
+
+
+def test_a_small_bias_is_seen_beside_the_first_order_error():
+    rng = np.random.default_rng(1)
+    linear = rng.normal(0, 0.1, 100)
+    table = readings(0.265 + linear + rng.normal(0, 0.01, 100), np.full(100, 0.1), 0.25, linear)
+    assert wald_power(table, 0.25)[0] == pytest.approx(norm.cdf(2.65 - 1.96), abs=0.01)
+    assert wald_power(table, 0.0)[0] == pytest.approx(0.05)
 
 
 def test_a_failed_study_detects_nothing():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,15 @@ from twophase.planning.comparison import DesignComparison
 from twophase.planning.marker import AssumedMarker, MarkerGivenCohort
 from twophase.planning.planned_model import PlannedModel, plan_model
 from twophase.planning.search import find_budgets
-from twophase.planning.trial import ESTIMATORS, FULL_COHORT, Analyst, Figures, Pair, Trial
+from twophase.planning.trial import (
+    ESTIMATORS,
+    FULL_COHORT,
+    Analyst,
+    Figures,
+    Pair,
+    Trial,
+    has_weights,
+)
 
 OwnDesign = Callable[[pd.DataFrame, int, np.random.Generator], Design]
 _DEFAULT_ESTIMATORS = ("weighted", "conditional", "sieve", "ACML")
@@ -42,7 +49,7 @@ def compare_designs(
     visit: Column | None = None,
     options: Mapping[str, Any] | None = None,
     alpha: float = 0.05,
-    replicates: int = 50,
+    replicates: int = 100,
     rng: Seed = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
@@ -108,13 +115,11 @@ def compare_designs(
     trial = Trial(markers, analyst, makers, term, alpha, draw_entropy(generator), n_jobs, progress)
 
     smallest, notes = _affordable(candidates, pairs, budget or size)
-    full = trial.run({FULL_COHORT: size}, replicates)[FULL_COHORT]
+    found = trial.run(dict.fromkeys(smallest, budget) if budget else {}, replicates)
+    full = found.pop(FULL_COHORT)
     notes += _check_full_cohort(trial, full, None if budget else power)
-    trial = replace(trial, centre=full.estimate)
     if budget is None:
         found = find_budgets(trial, smallest, full.se[0], power, replicates)
-    else:
-        found = trial.run(dict.fromkeys(smallest, budget), replicates)
     notes += [note for figures in (*found.values(), full) for note in figures.notes]
     troubled = [str(pair) for pair, figures in found.items() if figures.failed]
     if troubled:
@@ -209,17 +214,12 @@ def _valid_for(design: Any, model: PlannedModel) -> tuple[str, ...]:
     """Ask an example of the user's own design which estimators it allows."""
     if not isinstance(design, Design):
         raise TypeError(f"Each of own_designs must return a design; got {type(design).__name__}.")
-    try:
-        design.require_weights()
-        has_weights = True
-    except ValueError:
-        has_weights = False
     repeated, matched = model.kind == "longitudinal", hasattr(type(design), "sets")
     allowed = {
         "conditional": model.kind == "survival" and model.strata is None and matched,
         "ACML": repeated and hasattr(design, "sampling_of"),
-        "weighted": has_weights,
-        "raked": has_weights and not repeated,
+        "weighted": has_weights(design),
+        "raked": has_weights(design) and not repeated,
         "sieve": not repeated,
         "imputation": True,
     }

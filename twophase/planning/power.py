@@ -4,6 +4,10 @@ With the standardized error e = (estimate - effect) / se, the Wald statistic is 
 valid interval makes e standard normal, so only the standard errors need simulating, and they vary
 little. They do move with e, most of all for a rare marker: writing 1 / se = a + b e, with a
 independent of e, the statistic is normal with the mean effect * a and the SD |1 + effect * b|.
+
+A small sample also biases the estimate away from 0 by a few percent, which adds as much as 0.04 to
+the power. That is too little to see in the estimates themselves, but it shows in what is left of them
+after their first-order error.
 """
 
 from __future__ import annotations
@@ -19,6 +23,7 @@ from twophase._numerics.arrays import Floats
 from twophase.planning.performance import Figure
 
 _FEWEST_FOR_SLOPE = 8
+_USUAL_BIAS = 0.05  # as a share of the effect; a measured bias is shrunk to 0 on this scale
 _JACKKNIFE_GROUPS = 50
 _FURTHEST = 50.0  # standard errors, beyond which no detectable effect is sought
 
@@ -34,14 +39,19 @@ class PowerCurve:
 
     @classmethod
     def of(cls, readings: Floats, effect: float) -> Self:
-        """Learn the curve from rows of an estimate, its error and its limits; NaN is a failure."""
-        estimate, se, lower, upper = readings[~np.isnan(readings[:, 0])].T
+        """Learn the curve from a row for each replicate, which is NaN if it failed.
+
+        The columns are the estimate, its error, its limits, the full cohort's estimate, and the
+        first-order difference between the two estimates. The last is NaN where it is unknown.
+        """
+        estimate, se, lower, upper, full, linear = readings[~np.isnan(readings[:, 0])].T
         precisions, slope = 1 / se, 0.0
         errors = (estimate - effect) / se
         if len(se) >= _FEWEST_FOR_SLOPE and np.ptp(errors) > 0:
             errors -= errors.mean()
             slope = float(errors @ precisions / (errors @ errors))
             precisions -= slope * errors
+            precisions *= 1 + _relative_bias((estimate - full) / se, linear, effect / se.mean())
         return cls(precisions, slope, (upper - lower) / (2 * se), len(se) / len(readings))
 
     def __call__(self, effect: float) -> float:
@@ -61,6 +71,19 @@ class PowerCurve:
             return np.nan
         share = brentq(lambda share: self(share * furthest) - power, 0.0, 1.0)
         return float(abs(share * furthest))
+
+
+def _relative_bias(errors: Floats, linear: Floats, signal: float) -> float:
+    """Return the mean standardized error over ``signal``, using that ``linear`` has a mean of 0."""
+    known = ~np.isnan(errors + linear)
+    errors, linear, count = errors[known], linear[known], known.sum()
+    if count < _FEWEST_FOR_SLOPE or not np.ptp(linear) > 0:
+        return 0.0
+    left = errors - linear * np.cov(errors, linear)[0, 1] / linear.var(ddof=1)
+    prior = _USUAL_BIAS**2 * signal
+    return (
+        float(prior * left.mean() / (prior * signal + left.var(ddof=2) / count)) if signal else 0.0
+    )
 
 
 def wald_power(readings: Floats, effect: float) -> Figure:

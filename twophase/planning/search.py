@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from twophase.planning.trial import Figures, Pair, Trial
+from twophase.planning.trial import FULL_COHORT, Figures, Pair, Trial
 
 _ROUNDS = 8
 _CLOSE_ENOUGH = 0.005  # in power
@@ -68,6 +68,7 @@ def find_budgets(
         found = trial.run(
             budgets, min(replicates, _SCOUTING_REPLICATES) if scouting else replicates
         )
+        del found[FULL_COHORT]
         budgets = {}
         for pair, figures in found.items():
             if scouting or not searches[pair].record(figures, power):

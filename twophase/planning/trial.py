@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,8 @@ from twophase.planning.simulate import simulate
 from twophase.planning.simulation import Simulation
 
 ESTIMATORS = ("weighted", "conditional", "sieve", "ACML", "raked", "imputation")
-_ASSAYS = "(assays)"
+_ASSAYS, _LINEAR = "(assays)", "(first-order error)"
+_FROM_THE_SAMPLE = ("weighted", "conditional", "ACML", "raked")  # the others have less bias
 _TOO_NARROW = 1.35  # a mean squared standardized error at which 95% intervals cover 91%
 _IMPUTATIONS = 20
 _SURPRISING = 1e-3
@@ -65,6 +66,35 @@ class Figures:
 
 
 @dataclass(frozen=True)
+class Measured:
+    """One replicate's cohort with everyone's marker, and the fit to it that the pairs share."""
+
+    model: PlannedModel
+    data: pd.DataFrame
+    term: str
+
+    @cached_property
+    def fit(self) -> Any:
+        """The full cohort's fit."""
+        return self.model.build(self.data).fit()
+
+    @cached_property
+    def influence(self) -> Floats:
+        """Each row's share of its subject's influence on the term."""
+        model = self.model
+        return (model.by_id(self.fit.influence[self.term]) / model.row_counts)[model.subjects.codes]
+
+
+def has_weights(design: Design) -> bool:
+    """Say whether a design's weights can represent the cohort."""
+    try:
+        design.require_weights()
+    except ValueError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
 class Analyst:
     """Fits the planned model by each estimator."""
 
@@ -72,17 +102,22 @@ class Analyst:
     related: list[str]  # the columns that the marker is correlated with
 
     def __call__(
-        self, draw: Draw | None, estimator: str, cohort: pd.DataFrame, rng: np.random.Generator
+        self, draw: Draw | None, estimator: str, everyone: Measured, rng: np.random.Generator
     ) -> dict[str, Any]:
         """Draw a sample, hide the marker outside it, and fit. No ``draw`` means everyone."""
-        name = self.model.name
         if draw is None:
-            return {"": self.model.build(cohort).fit(), _ASSAYS: len(self.model.subjects)}
-        design = draw(rng=rng)
-        cohort[name] = cohort[name].where(design.sampled.to_numpy())
+            return {"": everyone.fit, _ASSAYS: len(self.model.subjects)}
+        name, design = self.model.name, draw(rng=rng)
+        cohort = everyone.data.assign(
+            **{name: everyone.data[name].where(design.sampled.to_numpy())}
+        )
         expected = float(design.inclusion.sum())  # steadier than a size that is left to chance
         assays = design.sample_size if np.isnan(expected) else expected
-        return {"": self._fit(estimator, cohort, design, rng), _ASSAYS: assays}
+        found = {"": self._fit(estimator, cohort, design, rng), _ASSAYS: assays}
+        if estimator in _FROM_THE_SAMPLE and has_weights(design):
+            linear = float(design.weights.to_numpy() @ everyone.influence)
+            found |= {_LINEAR: linear} if np.isfinite(linear) else {}
+        return found
 
     def _fit(
         self, estimator: str, cohort: pd.DataFrame, design: Design, rng: np.random.Generator
@@ -124,11 +159,7 @@ class Analyst:
 
 @dataclass(frozen=True)
 class Trial:
-    """Runs pairs on the same markers and random streams, so that differences are not noise.
-
-    Intervals are judged against ``centre``, the full cohort's mean estimate. With a surrogate that
-    differs from the assumed effect, by this cohort's own luck.
-    """
+    """Runs pairs on the same markers and random streams, so that differences are not noise."""
 
     markers: MarkerGivenCohort
     analyst: Analyst
@@ -138,7 +169,6 @@ class Trial:
     entropy: int
     n_jobs: int | None
     progress: bool | None
-    centre: float = np.nan
 
     @property
     def effect(self) -> float:
@@ -146,8 +176,12 @@ class Trial:
         return self.markers.model.effects[self.term]
 
     def run(self, budgets: Mapping[Pair, int], replicates: int) -> dict[Pair, Figures]:
-        """Return each pair's figures. ``FULL_COHORT`` ignores its budget."""
-        sized = {(pair.design, budget) for pair, budget in budgets.items() if pair != FULL_COHORT}
+        """Return each pair's figures, and the full cohort's."""
+        sized = {(pair.design, budget) for pair, budget in budgets.items()}
+        budgets = {
+            FULL_COHORT: len(self.markers.model.subjects),
+            **budgets,
+        }  # first, for its warnings
         draws = {(name, budget): self.makers[name](budget) for name, budget in sized}
         analyses = {
             str(pair): partial(self.analyst, draws.get((pair.design, budget)), pair.estimator)
@@ -156,7 +190,7 @@ class Trial:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # the comparison reports failures
             simulation = simulate(
-                self.markers,
+                partial(_measure, self.markers, self.term),
                 analyses,
                 None,
                 replicates,
@@ -169,8 +203,16 @@ class Trial:
 
     def _figures(self, simulation: Simulation, pair: Pair, budget: int) -> Figures:
         name, nothing = str(pair), np.full((simulation.replicates, 4), np.nan)
-        readings = simulation.readings.get((name, self.term), nothing)
-        assays = simulation.readings.get((name, _ASSAYS), nothing)
+        own, full, linear, assays = (
+            simulation.readings.get((str(each), term), nothing)
+            for each, term in [
+                (pair, self.term),
+                (FULL_COHORT, self.term),
+                (pair, _LINEAR),
+                (pair, _ASSAYS),
+            ]
+        )
+        readings = np.column_stack([own, full[:, 0], linear[:, 0]])
         found = ~np.isnan(readings[:, 0])
         notes = [
             note
@@ -197,9 +239,11 @@ class Trial:
 
     def _doubt(self, readings: Floats, warned: Iterable[str]) -> str | None:
         """Give a reason to distrust a pair's intervals, if there is one."""
-        estimate, se, lower, upper = readings.T
+        estimate, se, lower, upper, full, _ = readings.T
+        # With a surrogate the full cohort differs from the assumed effect, by its own luck.
+        centre = mean(full[~np.isnan(full)])[0]
         # The sizes of the errors show intervals that are too narrow sooner than their misses do.
-        squares = (2 * ndtri(self.alpha / 2) * (estimate - self.centre) / (upper - lower)) ** 2
+        squares = (2 * ndtri(self.alpha / 2) * (estimate - centre) / (upper - lower)) ** 2
         if squares.sum() > _TOO_NARROW * len(se) and chdtrc(len(se), squares.sum()) < _SURPRISING:
             return (
                 f"its estimates lie {squares.mean() ** 0.5:.1f} times as far from the full cohort's "
@@ -212,3 +256,7 @@ class Trial:
     def standard_error_for(self, power: float) -> float:
         """Return the standard error at which the assumed effect is detected with some power."""
         return abs(self.effect) / float(ndtri(1 - self.alpha / 2) + ndtri(power))
+
+
+def _measure(markers: MarkerGivenCohort, term: str, rng: np.random.Generator) -> Measured:
+    return Measured(markers.model, markers(rng), term)
