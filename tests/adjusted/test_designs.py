@@ -269,6 +269,17 @@ def test_nonresponse_errors(wilms):
         continuous.adjust_for_nonresponse(data, "worked")
 
 
+def test_a_design_that_does_not_know_the_outcome(wilms):
+    for design in (tp.Stratified.draw(wilms, 900, rng=1), tp.Bernoulli.draw(wilms, 0.3, rng=1)):
+        with pytest.raises(ValueError, match="does not tell cases from the others"):
+            design.adjust_for_nonresponse(wilms, "worked")
+        alike = design.adjust_for_nonresponse(wilms, "worked", strata=[])
+        assert "completely at random" in alike.notes[0]
+        assert_allclose(alike.sample_weights, design.weights.sum() / alike.sample_size)
+    by_study = tp.Stratified.draw(wilms, 900, "study", rng=1)
+    assert "leaves out the outcome" in by_study.adjust_for_nonresponse(wilms, "worked").notes[0]
+
+
 @pytest.mark.parametrize("step", ["c", "s"])
 def test_estimators_that_need_the_original_design_refuse(wilms, step):
     with pytest.raises(ValueError, match="weighted estimator"):

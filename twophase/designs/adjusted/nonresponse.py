@@ -60,6 +60,7 @@ class NonresponseAdjusted(AdjustedDesign):
             if strata is None:
                 everyone = _default_strata(parent)
                 groups = everyone.take(parent.sample)
+                _refuse_one_stratum(parent, groups, seen)
             else:
                 groups = cross([reader.labels(spec, "strata") for spec in specs], len(seen))
             _refuse_thin_strata(groups, seen)
@@ -72,15 +73,17 @@ class NonresponseAdjusted(AdjustedDesign):
         is_observed[parent.sample] = seen
         super().__init__(parent, is_observed, parent.inclusion * chances)
         self.selected_on = _known_for_everyone(parent, data, specs) | self.selected_on
-        self._add_notes(reader)
+        self._add_notes(reader, by_default=strata is None and model is None)
 
-    def _add_notes(self, reader: SubjectReader) -> None:
+    def _add_notes(self, reader: SubjectReader, by_default: bool) -> None:
         failed, sampled = self.parent.sample_size - self.sample_size, self.parent.sample_size
         if failed:
             how = f"at random, given {self.given}" if self.given else "completely at random"
+            unsure = by_default and not self.outcome_names
+            advice = " If that leaves out the outcome, give strata= with it." * unsure
             self.notes.append(
                 f"{failed:,} of {sampled:,} sampled subjects have no result. They are assumed to "
-                f"be missing {how}."
+                f"be missing {how}.{advice}"
             )
         slim = self.response.chances < _SLIM_CHANCE
         if slim.any():
@@ -170,6 +173,16 @@ def _default_strata(design: Design) -> Groups:
         )
     codes = pd.Index(common).get_indexer(drawn.inclusion) % (len(common) + 1)
     return Groups(codes, [*(f"{value:.4g}" for value in common), "other"], ["sampling probability"])
+
+
+def _refuse_one_stratum(design: Design, strata: Groups, seen: Bools) -> None:
+    """Refuse a default that would scale every weight alike, and so correct nothing."""
+    if np.count_nonzero(strata.counts()) == 1 and not seen.all():
+        raise ValueError(
+            f"The design ({design.description}) does not tell cases from the others, whose assays "
+            "often fail at another rate. Give strata= or model=, with the outcome; or strata=[] if "
+            "failure is unrelated to everything."
+        )
 
 
 def _refuse_thin_strata(strata: Groups, seen: Bools) -> None:
