@@ -5,10 +5,11 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import twophase as tp
-from tests.glm.wilms import COX, TERMS, assert_matches_r, assert_same, case_cohort, measured
+from tests.glm.wilms import COX, TERMS, R, assert_matches_r, assert_same, case_cohort, measured
 
 IMPUTE = "unfavorable ~ local_unfavorable + advanced + age + event"
 
@@ -60,6 +61,7 @@ def test_the_gain_reaches_risks_and_measures(wilms):
     full = tp.CoxPH.from_formula(COX, wilms).fit("robust")
     closed = (weighted.bse - fit.bse) / (weighted.bse - full.bse)
     assert (closed[["advanced", "age"]] > 0.35).all()
+    assert (fit.bse < R["raked_textbook"]["bse"]).all()
     assert_allclose(fit.design.weights[wilms["event"] == 1], 1, rtol=1e-6)
     children = pd.DataFrame({"unfavorable": 0, "advanced": [0, 1], "age": [1, 9]})
     after, before = (f.absolute_risk(children, 1826) for f in (fit, weighted))
@@ -103,6 +105,48 @@ def test_a_prediction_from_the_models_own_covariates_still_helps_them(wilms):
     weighted = tp.CoxPH.from_formula(formula, data, design).fit()
     for impute in ("marker ~ advanced + age", "marker ~ 1"):
         assert tp.rake(weighted, impute).bse["advanced"] < 0.85 * weighted.bse["advanced"]
+
+
+@pytest.mark.parametrize("outcome", ["event", "Surv(time, event)"])
+def test_a_prediction_that_gives_the_outcome_away(wilms, outcome):
+    data, design = measured(wilms)
+    data["marker"] = data["unfavorable"] + np.sin(data["id"])
+    model, options = (tp.GLM, {"family": "binomial"}) if outcome == "event" else (tp.CoxPH, {})
+    fit = model.from_formula(f"{outcome} ~ marker + advanced + age", data, design, **options).fit()
+    assert (
+        tp.rake(fit, "marker ~ advanced + age + event").bse["advanced"] < 0.8 * fit.bse["advanced"]
+    )
+
+
+def test_the_scale_of_a_covariate_does_not_matter(wilms):
+    data, design = measured(wilms)
+    expected = raked(data, design)
+    for age in (data["age"] + 2000, data["age"] * 1e6, data["age"] * 1e-6):
+        assert_allclose(raked(data.assign(age=age), design).tvalues, expected.tvalues, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family"),
+    [
+        (f"event ~ {TERMS}", sm.families.Binomial(sm.families.links.Log())),
+        ("event ~ unfavorable + advanced + bs(age, df=4)", "gaussian"),
+        ("event ~ advanced + center(age) * unfavorable + offset(np.log(time))", "poisson"),
+    ],
+)
+def test_other_families_and_learnt_terms(wilms, formula, family):
+    fit = tp.GLM.from_formula(formula, *measured(wilms), family=family).fit()
+    assert tp.rake(fit, IMPUTE).bse["advanced"] < 0.9 * fit.bse["advanced"]
+
+
+@pytest.mark.parametrize("outcome", ["event", "Surv(time, event)"])
+def test_separation_in_one_term_spares_the_gain(wilms, outcome):
+    data, design = measured(wilms)
+    data["rare"] = (data["id"] % 40 == 0) & (data["event"] == 0)
+    model, options = (tp.GLM, {"family": "binomial"}) if outcome == "event" else (tp.CoxPH, {})
+    with pytest.warns(tp.SeparationWarning):
+        fit = model.from_formula(f"{outcome} ~ {TERMS} + rare", data, design, **options).fit()
+    with pytest.warns(tp.SeparationWarning):
+        assert tp.rake(fit, IMPUTE).bse["advanced"] < 0.9 * fit.bse["advanced"]
 
 
 def test_a_perfect_predictor_gives_the_cohorts_fit(wilms):

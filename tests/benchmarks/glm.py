@@ -32,7 +32,8 @@ _R = f"""
     chain <- function(d) {{
       predicted <- predict(lm({IMPUTE}, d, subset = sampled, weights = weight), d)
       predicted <- pmin(pmax(predicted, min(d$marker[d$sampled])), max(d$marker[d$sampled]))
-      working <- coxph({COX}, transform(d, marker = predicted), x = TRUE)
+      start <- coef(coxph({COX}, d, subset = sampled, weights = weight, robust = FALSE))
+      working <- coxph({COX}, transform(d, marker = predicted), x = TRUE, init = start, iter.max = 0)
       own <- cbind(1, resid(working, "dfbeta") * nrow(d), d$event - resid(working)) * (1 - d$event)
       colnames(own) <- paste0("a", seq_len(ncol(own)))
       errors(svycoxph({COX}, rake(cbind(d, own), reformulate(colnames(own)))))

@@ -38,14 +38,28 @@ out$failed <- both(svycoxph(cox, declare(failed)))
 marker <- svyglm(unfavorable ~ local_unfavorable + advanced + age + event, design,
                  family = quasibinomial(), control = tight)
 d$predicted <- as.numeric(predict(marker, d, type = "response", se.fit = FALSE))
-working <- coxph(Surv(time, event) ~ predicted + advanced + age, d)
-d[c("a", "b", "c")] <- resid(working, "dfbeta") * nrow(d)
-d$expected <- d$event - resid(working)
 d$control <- 1 - d$event
-out$raked <- both(svycoxph(cox, rake(d, ~ control + control:(a + b + c + expected))))
-out$raked_together <- both(svycoxph(cox, rake(d, ~ a + b + c + event + expected)))
-working <- glm(event ~ predicted + advanced + age, binomial, d, control = tight)
-d[c("a", "b", "c", "e")] <- model.matrix(working) * resid(working, "response")
+d$weight <- 0
+d$weight[d$sampled] <- weights(design)
+on_influence <- function(working) {
+  d[c("a", "b", "c")] <- resid(working, "dfbeta") * nrow(d)
+  d$expected <- d$event - resid(working)
+  d
+}
+cohort <- Surv(time, event) ~ predicted + advanced + age
+# The textbook chain fits the cohort, and rakes everyone on its influence values.
+out$raked_textbook <- both(svycoxph(cox, rake(on_influence(coxph(cohort, d)), ~ a + b + c)))
+
+nearest <- function(params) {
+  d$eta <- drop(cbind(1, d$unfavorable, d$advanced, d$age) %*% params)
+  coef(lm(eta ~ predicted + advanced + age, d, weights = weight))
+}
+start <- nearest(c(0, coef(svycoxph(cox, design))))[-1]
+e <- on_influence(coxph(cohort, d, init = start, iter.max = 0))
+out$raked <- both(svycoxph(cox, rake(e, ~ control + control:(a + b + c + expected))))
+out$raked_together <- both(svycoxph(cox, rake(e, ~ a + b + c + event + expected)))
+x <- model.matrix(~ predicted + advanced + age, d)
+d[c("a", "b", "c", "e")] <- x * drop(d$event - plogis(x %*% nearest(out$logistic$params)))
 out$raked_logistic <- both(svyglm(event ~ unfavorable + advanced + age, rake(d, ~ control + control:(a + b + c + e)),
                                   family = quasibinomial(), control = tight))
 jsonlite::write_json(out, "reference.json", digits = 11, pretty = TRUE)

@@ -129,12 +129,12 @@ def binary_cohort(rng, size=3000):
     return data
 
 
-def logistic(estimator, rake, data, rng):
+def logistic(estimator, impute, data, rng):
     design = tp.CaseControl.draw(data, "event", rng=rng).adjust_for_nonresponse(data, "worked")
     fit = tp.GLM.from_formula(
         "event ~ marker + z", data, design, family="binomial", estimator=estimator
     ).fit()
-    fit = tp.rake(fit, IMPUTE) if rake else fit
+    fit = tp.rake(fit, impute) if impute else fit
     risks = fit.get_prediction(PATIENTS)
     own = rows(PATIENTS.index, risks.predicted, risks.se, risks.conf_int())
     return pd.concat([coefficients(fit).drop("Intercept"), own])
@@ -143,9 +143,10 @@ def logistic(estimator, rake, data, rng):
 def test_failed_assays_in_a_case_control_study():
     truth = TRUTH | dict(zip(PATIENTS.index, expit([-2.2, -1.3]), strict=True))
     analyses = {
-        "weighted": partial(logistic, "ipw", False),
-        "offset": partial(logistic, "offset", False),
-        "raked": partial(logistic, "ipw", True),
+        "weighted": partial(logistic, "ipw", None),
+        "offset": partial(logistic, "offset", None),
+        "raked": partial(logistic, "ipw", IMPUTE),
+        "raked, no surrogate": partial(logistic, "ipw", "marker ~ z + event"),
     }
     table = run(binary_cohort, analyses, truth)
     assert_unbiased(table, truth)

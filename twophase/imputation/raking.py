@@ -11,6 +11,7 @@ import numpy as np
 from twophase._inputs.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
+from twophase._numerics.scaling import standardize
 from twophase._support.messages import some
 from twophase.designs.adjusted.calibrated import Calibrated, UnmetTotalsError, require_whole_cohort
 from twophase.designs.adjusted.reading import refuse_placeholder
@@ -25,10 +26,10 @@ _SUBJECTS_PER_AUXILIARY = 20
 def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrapper:
     """Refit a weighted model with weights calibrated on what the whole cohort shows.
 
-    The expensive variables are predicted for everyone, the model is fitted to that cohort, and the
-    weights are raked to the totals of its influence values. A poor prediction gains less, and
-    biases nothing. The cheap covariates gain the most. Unless the sample is small, subjects who
-    were sure to be measured keep their weight of 1.
+    The expensive variables are predicted for everyone, and the weights are raked to the totals of
+    the model's influence values in that cohort. A poor prediction gains less, and biases nothing.
+    The cheap covariates gain the most. Unless the sample is small, subjects who were sure to be
+    measured keep their weight of 1.
 
     Parameters
     ----------
@@ -66,7 +67,7 @@ def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrappe
     predictions = [predict(formula, cohort, categories) for formula in formulas]
     filled = cohort.fill({own.name: own.values for own in predictions})
     working = expected_model(_on_everyone(model, cohort, filled), cohort, predictions)
-    auxiliaries, names = _auxiliaries(working, cohort)
+    auxiliaries, names = _auxiliaries(_solution_near(fit._results, working), cohort)
     label = "influence" + "".join(f", given {formula.text}" for formula in formulas)
     design = _calibrate(model.design, auxiliaries, names, label)
     start = None if fit.withheld.any() else fit._results.params
@@ -185,10 +186,31 @@ def _on_everyone(model: Any, cohort: CohortRows, filled: Any) -> Model:
     return model.rebuild(filled, design=None, id=id)
 
 
-def _auxiliaries(working: Any, cohort: CohortRows) -> tuple[Floats, list[str]]:
-    """Return the q-by-N influence values of the cohort's fit, and their names."""
-    design, sample = cohort.design, working.sample
-    solution = working._maximize(None, 100)
+def _solution_near(fit: Results, working: Any) -> Any:
+    """Return the cohort's model at the coefficients that best give the fit's linear predictor.
+
+    Its own fit would be a poor guide: a marker that is predicted from the outcome gives the
+    outcome away, to the point of separation.
+    """
+    if working.exog.shape[1] == len(working.param_names):  # or it has dependence parameters too
+        sample = fit.model.sample
+        places = np.empty(len(sample.index), dtype=np.intp)
+        places[working.sample.rows] = np.arange(len(working.exog))
+        x, scaling = standardize(working.exog[places[sample.rows]].T, center=False)
+        x = np.vstack([x, np.ones((int(has_baseline(working)), x.shape[1]))])
+        root = np.sqrt(sample.weights[sample.subjects])
+        slopes = np.linalg.lstsq((x * root).T, fit.model.exog @ fit.params * root)[0]
+        with np.errstate(all="ignore"):
+            solution = working._solution_at(slopes[: len(scaling.spread)] / scaling.spread)
+        if np.isfinite(solution.llf):  # under some links a mean can be impossible
+            return solution
+    return working._maximize(None, 100)
+
+
+def _auxiliaries(solution: Any, cohort: CohortRows) -> tuple[Floats, list[str]]:
+    """Return the q-by-N influence values of the cohort's model, and their names."""
+    design, working = cohort.design, solution.model
+    sample = working.sample
     of_rows = cohort.subjects[np.searchsorted(cohort.rows.positions, sample.rows)]
     numbers: Ints = np.empty(sample.count, dtype=np.intp)
     numbers[sample.subjects] = of_rows
