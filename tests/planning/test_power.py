@@ -35,6 +35,16 @@ def test_a_small_bias_is_seen_beside_the_first_order_error():
     assert wald_power(table, 0.0)[0] == pytest.approx(0.05)
 
 
+def test_errors_that_vary_less_within_one_cohort():
+    rng = np.random.default_rng(1)
+    within, between = rng.normal(0, [[0.4**0.5], [0.6**0.5]], (2, 200_000))
+    se = 1 / (4 - 0.45 * within)
+    counted = (0.7 / se + within + between > 1.96).mean()
+    assert wald_power(readings(0.7 + within * se, se)[:5000], 0.7)[0] == pytest.approx(
+        counted, abs=0.01
+    )
+
+
 def test_a_failed_study_detects_nothing():
     table = readings(np.full(10, 1.0), np.full(10, 0.1))
     table[:3] = np.nan

@@ -49,7 +49,8 @@ class PowerCurve:
         errors = (estimate - effect) / se
         if len(se) >= _FEWEST_FOR_SLOPE and np.ptp(errors) > 0:
             errors -= errors.mean()
-            slope = float(errors @ precisions / (errors @ errors))
+            # A surrogate fixes part of e in one cohort, but over cohorts its variance is still 1.
+            slope = float(errors @ precisions / max(errors @ errors, len(se) - 1))
             precisions -= slope * errors
             precisions *= 1 + _relative_bias((estimate - full) / se, linear, effect / se.mean())
         return cls(precisions, slope, (upper - lower) / (2 * se), len(se) / len(readings))
