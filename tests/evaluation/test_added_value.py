@@ -21,8 +21,12 @@ def test_changes_are_differences_of_evaluations(cv):
     for name in ("concordance", "uno_concordance at 6", "auc at 6", "tpr(0.2) at 6", "brier at 6"):
         old, new = base[name].estimate, extended[name].estimate
         assert_allclose(added.to_frame().loc[name].iloc[:3], [old, new, new - old])
-    influence = extended["auc at 6"].influence - base["auc at 6"].influence
-    assert added["auc at 6"].bse ** 2 == pytest.approx(DESIGN.covariance(influence).item())
+
+
+def test_errors_are_paired():
+    base, extended = (tp.evaluate(fit, 6)["auc at 6"] for fit in (BASE, EXTENDED))
+    variance = DESIGN.covariance(extended.influence - base.influence).item()
+    assert tp.added_value(BASE, EXTENDED, 6)["auc at 6"].bse ** 2 == pytest.approx(variance)
 
 
 def test_swapping_the_models_changes_the_sign():

@@ -125,6 +125,18 @@ def test_a_held_out_subject_teaches_its_fold_nothing(name):
     assert moved[~same_fold].any()
 
 
+def test_cross_validated_errors_allow_for_the_folds_overlap():
+    evaluation = tp.evaluate(cox(DATA, CASE_COHORT, "other + group + entry"), 3, cv=3, rng=1)
+    held_out, shared = evaluation.predictions, {"design": CASE_COHORT, **SURVIVAL}
+    fixed = tp.roc(DATA, score=held_out["score"], adjust=held_out["fold"], at=3, **shared).auc
+    found = evaluation["auc at 3"]
+    assert found.estimate == pytest.approx(fixed.estimate)
+    factor = (found.bse / fixed.bse) ** 2
+    variance = evaluation["calibration_slope"].bse ** 2 / factor
+    assert factor == pytest.approx(1 + 2 * 3 / 2 * variance)
+    assert evaluation.roc().auc.bse == found.bse
+
+
 def test_a_subjects_rows_share_a_fold_and_splitting_them_changes_nothing():
     first = DATA[DATA["time"] > 2].assign(entry=0.0, time=2.0, event=0)
     rest = DATA.assign(entry=2.0 * (DATA["time"] > 2))

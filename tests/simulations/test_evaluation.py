@@ -131,14 +131,30 @@ def test_a_model_fitted_to_the_sample_against_the_cohorts_fit(draw):
 
 
 def test_cross_validation_covers_the_fitted_models_true_performance():
+    population = breast(4, POPULATION)
+    best = tp.CoxPH.from_formula(FORMULA, population).fit()
+    information, effects = np.linalg.inv(best.cov_params()), best.params.to_numpy()
+    ceiling = tp.evaluate(best)["concordance"].estimate
+
+    def performance(fit):
+        """Expand both measures about the true effects: a new population each time is too slow."""
+        own = fit.params.to_numpy()
+        slope = own @ information @ effects / (own @ information @ own)
+        cosine = np.sqrt(slope * (own @ information @ effects) / (effects @ information @ effects))
+        return np.array([0.5 + (ceiling - 0.5) * cosine, slope])
+
+    def fit_sample(cohort, rng):
+        return tp.CoxPH.from_formula(FORMULA, cohort, case_cohort(cohort, rng)).fit()
+
     def analysis(cohort, rng):
-        fit = tp.CoxPH.from_formula(FORMULA, cohort, case_cohort(cohort, rng)).fit()
+        fit = fit_sample(cohort, rng)
         table = tp.evaluate(fit, cv=5, rng=rng).to_frame()
-        fresh = breast(rng, 100_000)
-        truth = tp.evaluate(fit, data=fresh).estimate
-        table[["estimate", "lower", "upper"]] -= truth.to_numpy()[:, None]
+        table[["estimate", "lower", "upper"]] -= performance(fit)[:, None]
         return table
 
+    one = fit_sample(breast(5), 6)
+    direct = tp.evaluate(one, data=population).estimate
+    np.testing.assert_allclose(performance(one), direct, rtol=0.005)
     check_coverage("cross-validation", breast, analysis, 0.0)
 
 

@@ -80,7 +80,7 @@ class CalibrationCurve(Stored):
     def slope(self) -> Measure:
         """The calibration slope of the log odds, or of the log cumulative hazard up to the time."""
         slope = estimators.slope(self.study, self._linear(), None, self.folds, self.at)
-        return self.study.measure(label("calibration_slope", self.at), slope)
+        return self.study.score_measure(label("calibration_slope", self.at), slope, "linear")
 
     @property
     def intercept(self) -> Measure:

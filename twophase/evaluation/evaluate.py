@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from scipy.special import logit
 from twophase._inputs.columns import Column
 from twophase._numerics.arrays import Floats
 from twophase._numerics.glm import is_logistic
+from twophase._numerics.measures.linearized import Linearized
 from twophase._numerics.measures.risks import Risk, brier, scaled_brier
 from twophase._support.parallel import Seed
 from twophase.designs.base import Design
 from twophase.evaluation import estimators
 from twophase.evaluation.calibration import OWN_DATA, CalibrationCurve, observed_to_expected
-from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate
+from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate, fold_overlap
 from twophase.evaluation.decision import DecisionCurve
 from twophase.evaluation.fits import Predictor, family_of, read_fit, unwrap
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
@@ -107,7 +109,7 @@ def evaluate(
     -------
     Evaluation
         With ``summary()``, ``to_frame()``, ``predictions``, ``roc()``, ``calibration()`` and
-        ``decision_curve()``. The intervals take the predictions as given.
+        ``decision_curve()``. The intervals are for the performance of the model as fitted.
     """
     results, fprs = unwrap(fit), read_shares(fpr, "fpr")
     if data is None and not (design is None and id is None and subset is None):
@@ -123,7 +125,16 @@ def evaluate(
         predictor = cross_validate(study, whole, Folds.draw(study, results.model, cv, rng))
     on_own_data = cv is None and data is None
     predicted = EvaluatedPredictions.of_fit("Model", study, predictor, wanted, on_own_data)
-    measures = [*_overall(study, predicted, whole), *_at_times(study, predicted, fprs)]
+    slope = _slope(study, predicted, whole)
+    if cv is not None and slope is not None:
+        study = replace(study, overlap=fold_overlap(whole, cv, study.measure("", slope).bse))
+    measures = list(_concordances(study, predicted))
+    if slope is not None:
+        measures.append(study.score_measure("calibration_slope", slope, "linear"))
+    if study.follow_up is None and not on_own_data:
+        intercept = estimators.calibration_intercept(study, _log_scale(study, predicted, whole))
+        measures.append(study.measure("calibration_intercept", intercept))
+    measures += _at_times(study, predicted, fprs)
     if study.follow_up is not None and wanted:
         measures.append(_integrated_brier(study, predictor, ranking_time(study, wanted)))
     notes = [OPTIMISTIC, OWN_DATA] if on_own_data else []
@@ -150,24 +161,32 @@ def strata_note(study: EvaluatedStudy, times: list[float | None]) -> str:
     )
 
 
-def _overall(
+def _slope(
     study: EvaluatedStudy, predicted: EvaluatedPredictions, whole: Predictor
-) -> Iterator[Measure]:
+) -> Linearized | None:
+    """Return the calibration slope, if the model has one that is not 1 by construction."""
+    if predicted.on_own_data or not np.ptp(whole.score) > 0:
+        return None
+    return estimators.slope(
+        study, _log_scale(study, predicted, whole), predicted.strata, predicted.folds
+    )
+
+
+def _log_scale(study: EvaluatedStudy, predicted: EvaluatedPredictions, whole: Predictor) -> Floats:
+    """Return the log relative hazards, or the log odds whatever the link."""
+    if study.follow_up is not None or is_logistic(family_of(whole.results.model)):
+        return predicted.score
+    return logit(predicted.risks[None].clip(_NEARLY_CERTAIN, 1 - _NEARLY_CERTAIN))
+
+
+def _concordances(study: EvaluatedStudy, predicted: EvaluatedPredictions) -> Iterator[Measure]:
     for name, estimate in predicted.overall(study):
-        yield study.measure(name, estimate, "logit")
-    score, strata, folds = predicted.score, predicted.strata, predicted.folds
+        yield study.score_measure(name, estimate)
+    strata, folds = predicted.strata, predicted.folds
     if strata is not None:
         groups = strata if folds is None else strata * (folds.max() + 1) + folds
-        within = estimators.concordance_index(study, score, groups)
-        yield study.measure("concordance_within_strata", within, "logit")
-    if predicted.on_own_data:
-        return
-    if study.follow_up is None and not is_logistic(family_of(whole.results.model)):
-        score = logit(predicted.risks[None].clip(_NEARLY_CERTAIN, 1 - _NEARLY_CERTAIN))
-    if np.ptp(whole.score) > 0:
-        yield study.measure("calibration_slope", estimators.slope(study, score, strata, folds))
-    if study.follow_up is None:
-        yield study.measure("calibration_intercept", estimators.calibration_intercept(study, score))
+        within = estimators.concordance_index(study, predicted.score, groups)
+        yield study.score_measure("concordance_within_strata", within)
 
 
 def _at_times(
@@ -176,9 +195,11 @@ def _at_times(
     for time, risk in predicted.risks.items():
         status = study.status(time)
         for name, estimate in predicted.discrimination(study, time, status, fprs):
-            yield study.measure(name, estimate, "logit")
+            yield study.score_measure(name, estimate)
         yield study.measure(label("brier", time), brier(status, Risk(risk)), "log")
-        yield study.measure(label("scaled_brier", time), scaled_brier(status, Risk(risk)))
+        yield study.score_measure(
+            label("scaled_brier", time), scaled_brier(status, Risk(risk)), "linear"
+        )
         if not predicted.on_own_data:
             yield observed_to_expected(study, status, risk, time)
 

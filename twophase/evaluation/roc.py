@@ -66,13 +66,13 @@ class ROCCurve(Stored):
     def auc(self) -> Measure:
         """The area under the curve: how often a case has a higher score than a control."""
         area = self._placements.area(unbiased=self.at is None)
-        return self.study.measure(label("auc", self.at), area, "logit")
+        return self.study.score_measure(label("auc", self.at), area)
 
     def tpr(self, fpr: float) -> Measure:
         """Return ROC(f): the share of cases detected when a share ``fpr`` of controls is positive."""
         (rate,) = read_shares(float(fpr), "fpr")
         name = label(f"tpr({rate:g})", self.at)
-        return self.study.measure(name, self._placements.height(rate), "logit")
+        return self.study.score_measure(name, self._placements.height(rate))
 
     @property
     def curve(self) -> pd.DataFrame:

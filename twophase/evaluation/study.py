@@ -38,6 +38,7 @@ class EvaluatedStudy(Stored):
     start : the time from which risks run; None for the beginning of follow-up.
     censoring : the formula of a Cox model of censoring, and its covariates.
     replicate : each subject's weight in a bootstrap replicate, in place of the design's.
+    overlap : the factor by which cross-validation widens the errors of measures of a score.
     """
 
     sample: Sample
@@ -47,6 +48,7 @@ class EvaluatedStudy(Stored):
     start: float | None = None
     censoring: tuple[str, Floats] | None = None
     replicate: Floats | None = None
+    overlap: float = 1.0
     notes: list[str] = field(default_factory=list)
 
     @cached_property
@@ -246,6 +248,12 @@ class EvaluatedStudy(Stored):
         influence = sample.by_subject(estimate.influence[:, None])
         value, error = float(estimate.value), standard_error(sample, influence)
         return Measure(name, value, error, scale, influence[:, 0], sample.design, self.heading())
+
+    def score_measure(self, name: str, estimate: Linearized, scale: Scale = "logit") -> Measure:
+        """Do the same for a measure of how well a score tells subjects apart."""
+        return self.measure(
+            name, Linearized(estimate.value, estimate.influence * self.overlap), scale
+        )
 
 
 def standard_error(sample: Sample, influence: Floats) -> float:
