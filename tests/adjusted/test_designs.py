@@ -277,7 +277,10 @@ def test_a_design_that_does_not_know_the_outcome(wilms):
         assert "completely at random" in alike.notes[0]
         assert_allclose(alike.sample_weights, design.weights.sum() / alike.sample_size)
     by_study = tp.Stratified.draw(wilms, 900, "study", rng=1)
-    assert "leaves out the outcome" in by_study.adjust_for_nonresponse(wilms, "worked").notes[0]
+    with pytest.raises(ValueError, match="failure depends on 'event'"):
+        by_study.adjust_for_nonresponse(wilms, "worked")
+    by_chance = by_study.adjust_for_nonresponse(wilms, wilms["id"] % 9 > 0)
+    assert "leaves out the outcome" in by_chance.notes[0]
 
 
 @pytest.mark.parametrize("step", ["c", "s"])

@@ -30,6 +30,7 @@ from twophase.designs.base import Design
 from twophase.designs.cells import split_by_case
 
 _SLIM_CHANCE = 0.05
+_CLEAR_ASSOCIATION = 10.8  # a chi-squared statistic with p = 0.001
 _COMMON = 0.1  # the share of the sample that makes one sampling probability a stratum
 
 
@@ -61,6 +62,8 @@ class NonresponseAdjusted(AdjustedDesign):
                 everyone = _default_strata(parent)
                 groups = everyone.take(parent.sample)
                 _refuse_one_stratum(parent, groups, seen)
+                if not parent.outcome_names:
+                    _refuse_unequal_failure(reader, groups, seen)
             else:
                 groups = cross([reader.labels(spec, "strata") for spec in specs], len(seen))
             _refuse_thin_strata(groups, seen)
@@ -183,6 +186,31 @@ def _refuse_one_stratum(design: Design, strata: Groups, seen: Bools) -> None:
             "often fail at another rate. Give strata= or model=, with the outcome; or strata=[] if "
             "failure is unrelated to everything."
         )
+
+
+def _refuse_unequal_failure(reader: SubjectReader, strata: Groups, seen: Bools) -> None:
+    """Refuse default strata within which failure follows a yes/no column, which may be the outcome.
+
+    The test is Mantel and Haenszel's. A subject with several rows counts as yes if any row is.
+    """
+    sizes = np.maximum(strata.counts(), 1)
+    rates = strata.counts(seen) / sizes
+    for name in reader.data.columns.drop_duplicates(keep=False):
+        column = reader.rows.column(name, "data")
+        codes, levels = pd.factorize(column.astype(str).str.strip().str.lower(), sort=True)
+        if len(levels) != 2 or column.isna().any():
+            continue
+        yes = np.bincount(reader.places, codes) > 0
+        if len(np.unique(yes == seen)) == 1:
+            continue  # a record of the failures themselves
+        counts = strata.counts(yes)
+        variance = rates * (1 - rates) @ (counts * (sizes - counts) / np.maximum(sizes - 1, 1))
+        if (seen[yes].sum() - rates @ counts) ** 2 > _CLEAR_ASSOCIATION * variance + 1:
+            raise ValueError(
+                f"Within the design's cells, failure depends on {name!r}: {1 - seen[yes].mean():.0%} "
+                f"against {1 - seen[~yes].mean():.0%} in its two groups. Give strata= or model=, "
+                "with the outcome and whatever else failure depends on."
+            )
 
 
 def _refuse_thin_strata(strata: Groups, seen: Bools) -> None:
