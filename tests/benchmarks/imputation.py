@@ -71,7 +71,7 @@ def beside_chained_equations(size=2000):
 
 def awkward(size):
     """Tied days, delayed entry, 1,000 strata, 50 covariates and string ids."""
-    rng = np.random.default_rng(size)
+    rng = np.random.default_rng(0)
     data = breast(size)[0].assign(**{f"v{n}": rng.standard_normal(size) for n in range(43)})
     data["time"] = np.ceil(data["time"] * 12)
     data["entry"] = np.floor(data["time"] * rng.random(size) / 2)
@@ -95,7 +95,7 @@ def awkward(size):
     }
 
 
-def growth(size=5000):
+def growth(size=3000):
     small, large = awkward(size), awkward(10 * size)
     for name in small:
         times = [best_time(each[name], 0.01) for each in (small, large)]

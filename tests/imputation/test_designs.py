@@ -117,6 +117,11 @@ def test_heavily_tied_times():
     assert_agrees("cox", "x + z", data, balanced(data))
 
 
+def test_a_thousand_small_strata():
+    data = cohort().assign(clinic=lambda data: data["id"] % 1000)
+    assert_agrees("cox", "x + z + strata(clinic)", data, balanced(data), "x ~ w")
+
+
 def test_censoring_that_depends_on_the_marker():
     data = single(SIZE, rate=0.04)
     death = np.random.default_rng(2).exponential(6 * np.exp(-0.8 * data["x"]))

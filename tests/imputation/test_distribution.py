@@ -60,7 +60,9 @@ def test_a_cox_model_gives_its_likelihood_under_breslows_baseline():
     data["entry"] = data["time"] * np.resize([0, 0.2, 0.6], len(data))
     formula, beta = "Surv(entry, time, event) ~ x * z + strata(site)", np.array([0.5, 0.3, -0.2])
     model = tp.MultipleImputation(formula, data, design, model=tp.CoxPH, impute="x ~ 1")
-    entry, time, event, z, site = (data[c].to_numpy() for c in ["entry", "time", "event", "z", "site"])
+    entry, time, event, z, site = (
+        data[c].to_numpy() for c in ["entry", "time", "event", "z", "site"]
+    )
     at_risk = (entry < time[:, None]) & (time[:, None] <= time) & (site[:, None] == site)
     jumps = event / (at_risk @ np.exp(model.cohort.template.exog @ beta))
     etas = [beta[0] * x + beta[1] * z + beta[2] * x * z for x in (-1, 0.7)]

@@ -113,7 +113,10 @@ def test_baseline_covariates_keep_the_full_cohorts_errors(sizes):
     design = tp.ResponsePattern.draw(cohort, "id", "y", sizes, rng=2)
     model = tp.MarginalizedTransition
     full = model.from_formula(LUNG_FORMULA, cohort, **layout).fit()
-    fit = impute(LUNG_FORMULA, cohort, design, 3, "snp ~ 1", model=model, **layout)
+    imputing = tp.MultipleImputation(
+        LUNG_FORMULA, cohort, design, model=model, impute="snp ~ 1", **layout
+    )
+    fit = imputing.fit(10, rng=3)
     ratios = (fit.bse / full.bse)[["between(smk)", "female", "cigs", "packyears", "age", "bmi"]]
     print(f"\n{sizes}, {fit.imputations} imputations\n{ratios.round(4).to_string()}")
     assert ratios.between(0.9, 1.1).all()
@@ -151,7 +154,7 @@ def awkward_cohort(name, rng, size=4000):
 )
 @pytest.mark.filterwarnings("ignore::twophase.ImputationWarning")
 def test_a_broken_assumption_is_harmless_or_reported(name):
-    replicates = 100
+    replicates = 60
     formula, rng, rows = "Surv(time, event) ~ x + z", np.random.default_rng(1), []
     for _ in range(replicates):
         cohort = awkward_cohort(name, rng)

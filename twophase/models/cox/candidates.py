@@ -17,10 +17,12 @@ import numpy as np
 from twophase._numerics.arrays import Bools, Floats, group_representatives, group_sums
 from twophase._numerics.candidates import Derivatives, Linear, ScorePart, sum_rows
 from twophase._numerics.intervals import Intervals
+from twophase._numerics.risk_sets import RiskSets
 from twophase._numerics.scaling import standardize
 from twophase.models.candidates import Decoders, LinearCandidates, Values
 
 _MAX_RUNS = 6
+_FEWEST_EVENTS = 10  # in a stratum with a baseline of its own
 _LARGEST_ETA = 100.0  # a candidate beyond it has no weight, and must not overflow
 
 
@@ -34,7 +36,7 @@ class CoxCandidates(LinearCandidates):
                 "Imputation needs each subject's likelihood, which a Cox model does not give for "
                 "repeated events. Analyse the first event, or use weighting."
             )
-        sets, _, scaling = model._sorted
+        sets, scaling = _baseline_sets(model), model.scaling
         self._standardize(1 / scaling.spread, -scaling.center / scaling.spread)
         back = np.argsort(sets.order)
         self._intervals = Intervals(
@@ -147,6 +149,20 @@ class CoxCandidates(LinearCandidates):
         model, sets = super().completed(values), self.model._sorted[0]
         model._sorted = sets, *standardize(model.exog.T, sets.order)
         return model
+
+
+def _baseline_sets(model: Any) -> RiskSets:
+    """Return the risk sets, with the strata that have few events merged.
+
+    A small stratum's own baseline would absorb its events, and leave them nothing to say of x.
+    """
+    if model.strata is not None:
+        codes = model.strata.codes
+        is_small = model.strata.counts(model.status)[codes] < _FEWEST_EVENTS
+        if is_small.any():
+            merged = np.unique(np.where(is_small, -1, codes), return_inverse=True)[1]
+            return RiskSets.build(model.endog, model.status, model.entry, merged)
+    return model._sorted[0]
 
 
 def _early_exit(entry: Floats, exit: Floats, event: Bools) -> Floats:
