@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from joblib import Parallel, delayed
 
 import twophase as tp
 from twophase.datasets import LUNG_FORMULA, LUNG_PARAMS, lung_cohort
@@ -72,6 +73,6 @@ def judge(table):
 
 @pytest.mark.slow
 def test_both_estimators_under_the_three_designs():
-    table = summarize([replicate(number) for number in range(REPLICATES)])
+    table = summarize(Parallel(-1)(delayed(replicate)(number) for number in range(REPLICATES)))
     print(table.round(4).to_string())
     judge(table)

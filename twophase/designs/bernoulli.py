@@ -48,9 +48,9 @@ class IndependentDesign(Design):
             selected_on=selected_on,
             outcome_names=outcome_names,
         )
-        self._compare_weights_with_cohort()
 
     def _compare_weights_with_cohort(self) -> None:
+        """Check declared probabilities. A drawn sample can only be unlucky."""
         weights = self.sample_weights
         total, size = weights.sum(), self.cohort_size
         variance = weights @ (weights - 1)
@@ -109,6 +109,7 @@ class Bernoulli(IndependentDesign):
         reader = CohortReader(data, id)
         inclusion = _read_probability(reader, probability)
         self._set_up(reader, reader.indicator(sampled, "sampled"), inclusion)
+        self._compare_weights_with_cohort()
 
     @classmethod
     def draw(

@@ -56,6 +56,7 @@ class GoodnessOfFit(IndependentDesign):
         super().__init__(
             reader.cohort, is_sampled, inclusion, name=name, selected_on={name: inclusion}
         )
+        self._compare_weights_with_cohort()
 
     @classmethod
     def draw(

@@ -96,6 +96,7 @@ class ResponsePattern(IndependentDesign):
         self._set_up(
             given, given.reader.indicator(sampled, "sampled"), given.probabilities(probabilities)
         )
+        self._compare_weights_with_cohort()
 
     @classmethod
     def draw(
