@@ -9,10 +9,16 @@ from functools import cached_property, lru_cache
 from types import CodeType
 from typing import Any
 
+from twophase._inputs.transforms import REMEMBERED
+
 _BACKTICKED = re.compile(r"""("[^"]*"|'[^']*')|`([^`]*)`""")
 _HANDLES_MISSING = re.compile(r"\b(fillna|isna|isnull|notna|notnull|isnan|nan_to_num)\b")
 _ALIAS = "_column_"
 _CALLED = "_called_"
+# Calls whose result depends on which other rows are present.
+_SUMMARIES = re.compile(r"(nan)?(mean|median|std|var|min|max|sum)|average|sd|iqr")
+_QUANTILES = re.compile(r"(nan)?(quantile|percentile)")
+_STANDINGS = re.compile(r"qcut|rank|rankdata|zscore")
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class Expression:
         analysis = self._analysis
         scope = {alias: values[name] for alias, name in analysis.values.items()}
         scope |= {_CALLED + name: functions[name] for name in analysis.functions}
+        scope |= {name: functions[name] for name in REMEMBERED}
         return eval(analysis.code, scope)
 
 
@@ -108,4 +115,29 @@ def _analyse(text: str) -> _Analysis:
     functions = tuple(dict.fromkeys(node.id for node in called))
     for node in called:
         node.id = _CALLED + node.id
+    tree = ast.fix_missing_locations(_RememberOtherRows().visit(tree))
     return _Analysis(compile(tree, "<formula>", "eval"), values, functions, outermost, arguments)
+
+
+class _RememberOtherRows(ast.NodeTransformer):
+    """Wraps calls such as ``x.std()``, so that a prediction does not take them from its own rows."""
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, (ast.Lambda, ast.ListComp, ast.GeneratorExp)):  # these run many times
+            return node
+        self.generic_visit(node)
+        if not isinstance(node, ast.Call) or any(k.arg == "axis" for k in node.keywords):
+            return node
+        name = getattr(node.func, "attr", getattr(node.func, "id", "")).removeprefix(_CALLED)
+        bins = [*node.args[1:2], *(k.value for k in node.keywords if k.arg == "bins")]
+        if _SUMMARIES.fullmatch(name):
+            wrapper = "_summary"
+        elif _QUANTILES.fullmatch(name):
+            wrapper = "_quantiles"
+        elif _STANDINGS.fullmatch(name) or (
+            name == "cut" and any(isinstance(given, ast.Constant) for given in bins)
+        ):
+            wrapper = "_standing"
+        else:
+            return node
+        return ast.Call(ast.Name(wrapper, ast.Load()), [node], [])

@@ -230,7 +230,7 @@ def surv_arguments(response: Expression | None) -> list[Expression] | None:
     if response is None or not response.is_call_of("Surv"):
         return None
     arguments = response.arguments()
-    order = [0, 1, 2, "entry", "time", "time2", "exit", "event"]
+    order = ["entry", 0, 1, 2, "time", "time2", "exit", "event"]
     if len(arguments) not in (2, 3) or not set(arguments) <= set(order):
         return None
     return [arguments[key] for key in order if key in arguments]

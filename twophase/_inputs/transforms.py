@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -91,6 +92,26 @@ def b_spline(
     return basis if include_intercept else basis[:, 1:]
 
 
+def _summary(value: Any, state: dict[str, Any]) -> Any:
+    """Return a mean or the like as it was in the fitted rows."""
+    return state.setdefault("value", value) if np.ndim(value) == 0 else value
+
+
+def _quantiles(values: Any, state: dict[str, Any]) -> Any:
+    return state.setdefault("value", values)
+
+
+def _standing(values: Any, state: dict[str, Any]) -> Any:
+    """Return ranks or the like, and refuse those of any rows but the fitted ones."""
+    digest = zlib.crc32(pd.util.hash_pandas_object(pd.Series(values), index=False).to_numpy())
+    if state.setdefault("digest", digest) != digest:
+        raise ValueError(
+            "it places each row among the others, so it means something else in new rows. Make it "
+            "a column of the data, or use standardize() or pd.cut() with fixed edges"
+        )
+    return values
+
+
 def _identity(values: Any) -> Any:
     return values
 
@@ -108,6 +129,7 @@ PLAIN: dict[str, Any] = {
     **{name: getattr(patsy, name) for name in ("Treatment", "Sum", "Helmert", "Diff", "Poly")},
 }
 STATEFUL = ("bs", "cr", "cc", "poly", "center", "scale", "standardize")
+REMEMBERED = {"_summary": _summary, "_quantiles": _quantiles, "_standing": _standing}
 
 
 def stateful_functions(
@@ -125,6 +147,8 @@ def stateful_functions(
             if calls == len(states):
                 states.append({})
             state, calls = states[calls], calls + 1
+            if name in REMEMBERED:
+                return REMEMBERED[name](x, state)
             if name in ("bs", "cr", "cc", "poly"):
                 size = kwargs.get("df", kwargs.get("degree", args[0] if args else 0))
                 check_width(size or 0, name)
@@ -136,4 +160,4 @@ def stateful_functions(
 
         return transform
 
-    return {name: bind(name) for name in STATEFUL}
+    return {name: bind(name) for name in (*STATEFUL, *REMEMBERED)}

@@ -134,6 +134,10 @@ class Results(Stored, WaldTests):
                 "Compare models with wald_test or wald_test_terms, which follow the design."
             )
 
+    def _require_independent_rows(self) -> None:
+        if self.model._default_cov_type() != "nonrobust":
+            raise NotValidError("The rows are not independent, so use wald_test_terms instead.")
+
     @property
     def llf(self) -> float:
         """The log-likelihood. A weighted fit has none; what it maximised is ``objective``."""
@@ -162,8 +166,7 @@ class Results(Stored, WaldTests):
         """
         statistic = 2 * (self.llf - restricted.llf)
         degrees = len(self.params) - len(restricted.params)
-        if self.model._default_cov_type() != "nonrobust":
-            raise NotValidError("The rows are not independent, so use wald_test_terms instead.")
+        self._require_independent_rows()
         same = type(self.model) is type(restricted.model) and self.facts == restricted.facts
         if not same or degrees < 1 or statistic < -1e-6:
             raise ValueError(

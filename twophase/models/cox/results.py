@@ -60,7 +60,9 @@ class CoxPHResults(SurvivalResults):
     @property
     def llr_pvalue(self) -> float:
         """The p-value of ``llr``."""
-        return float(stats.chi2.sf(self.llr, len(self.params)))
+        statistic = self.llr
+        self._require_independent_rows()
+        return float(stats.chi2.sf(statistic, len(self.params)))
 
     @property
     def resid_martingale(self) -> pd.Series:

@@ -188,4 +188,6 @@ class GLMResults(Results):
     @property
     def llr_pvalue(self) -> float:
         """The p-value of ``llr``."""
-        return float(stats.chi2.sf(self.llr, self.df_model))
+        statistic = self.llr
+        self._require_independent_rows()
+        return float(stats.chi2.sf(statistic, self.df_model))
