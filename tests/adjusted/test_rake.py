@@ -222,3 +222,18 @@ def test_fits_that_cannot_be_raked(wilms):
         raked(wilms, None)
     with pytest.raises(TypeError, match="results"):
         tp.rake(design, IMPUTE)
+
+
+def test_refuses_a_subset_that_is_known_only_in_the_sample(wilms):
+    data, design = measured(wilms)
+    with pytest.raises(ValueError, match="subset= to be known for the whole cohort"):
+        raked(data, design, subset=(data["unfavorable"] == 1) | design.sampled & (data["age"] > 3))
+    assert raked(data, design, subset=data["age"] > 3).converged
+
+
+def test_refuses_a_marker_that_the_formula_fills_in(wilms):
+    data, design = measured(wilms)
+    with pytest.raises(ValueError, match="'unfavorable' is missing for everyone outside"):
+        raked(data, design, "Surv(time, event) ~ I(unfavorable.fillna(0)) + age", ())
+    with pytest.raises(ValueError, match="'unfavorable' is missing for everyone outside"):
+        design.calibrate("~ I(unfavorable.fillna(0))", data)

@@ -160,13 +160,23 @@ def _check_formulas(model: Any, formulas: list[Formula]) -> None:
 
 def _refuse_placeholders(model: Any, formulas: list[Formula], cohort: CohortRows) -> None:
     """Refuse a column that is taken to be cheap, and holds a code such as 0 outside the sample."""
-    used = [name for formula in (model.terms.formula, *formulas) for name in formula.columns]
+    every = (model.terms.formula, *formulas)
+    used = [name for formula in every for name in formula.columns]
+    required = {name for formula in every for name in formula.required()}
     expensive = _expensive(formulas)
     for name in dict.fromkeys(name for name in used if name not in expensive):
         advice = f"If it is expensive, add a formula for it to impute=, such as '{name} ~ age'."
-        refuse_placeholder(
-            cohort.design, cohort.rows.column(name, "formula"), cohort.subjects, advice
+        column = cohort.rows.column(name, "formula")
+        if name not in required or column.notna().all():  # the others are refused as missing
+            refuse_placeholder(cohort.design, column, cohort.subjects, advice)
+    subset = model.options.get("subset")
+    if subset is not None:
+        advice = (
+            "Raking needs subset= to be known for the whole cohort. Rake the fit to everyone, and "
+            "then fit the subgroup with design=raked.design."
         )
+        column = cohort.rows.column(subset, "subset").rename("subset")
+        refuse_placeholder(cohort.design, column, cohort.subjects, advice)
 
 
 def _on_everyone(model: Any, cohort: CohortRows, filled: Any) -> Model:

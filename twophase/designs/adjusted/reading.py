@@ -88,10 +88,15 @@ class SubjectReader:
 def refuse_placeholder(design: Design, column: pd.Series, subjects: Ints, advice: str) -> None:
     """Refuse a column with one value outside the sample, where chance cannot explain that.
 
-    Such a column was filled with a code for "not measured", and its totals are not the cohort's.
+    Such a column is empty there or has a code for "not measured", and its totals are not the
+    cohort's.
     """
     outside = ~design.unadjusted.is_sampled[subjects]
     values = column.array[outside]
+    shown, why = some(values[:1]), ", which must be a code for 'not measured'"
+    if len(values) and values.isna().all():
+        column, shown, why = column.isna(), "missing", ""
+        values = column.array[outside]
     if not len(values) or values.isna().any() or len(values[:16].unique()) > 1:
         return
     differs = (column != values[0]).fillna(False).to_numpy(bool)
@@ -100,6 +105,5 @@ def refuse_placeholder(design: Design, column: pd.Series, subjects: Ints, advice
     # The chance that everyone with another value would have been sampled.
     if np.log(design.unadjusted.inclusion[np.unique(subjects[differs])]).sum() < _IMPLAUSIBLE:
         raise ValueError(
-            f"{column.name!r} is {some(values[:1])} for everyone outside the sample, which must be "
-            f"a code for 'not measured'. {advice}"
+            f"{column.name!r} is {shown} for everyone outside the sample{why}. {advice}"
         )
