@@ -189,3 +189,36 @@ def test_a_draw_is_unrelated_to_data_from_the_same_seed():
     data = pd.DataFrame({"marker": np.random.default_rng(1).random(4000)})
     design = tp.Stratified.draw(data, 1000, rng=1)
     assert abs(data["marker"][design.sampled].mean() - 0.5) < 0.04
+
+
+def test_covariance_takes_a_fits_influence_which_is_indexed_by_id(wilms, draw):
+    design = draw(wilms, 1)
+    fit = tp.CoxPH.from_formula("Surv(time, event) ~ unfavorable + age", wilms, design).fit()
+    assert_allclose(design.covariance(fit.influence), fit.cov_params())
+
+
+@pytest.mark.parametrize("kind", ["stratified", "case-cohort"])
+def test_arrays_in_another_order_need_ids(wilms, kind):
+    design = DRAWS[kind](wilms, 1)
+    expected = tp.CoxPH(wilms["time"], wilms["age"], wilms["event"], design=design).fit().params
+    for rows in (wilms, wilms[design.sampled]):
+        time, age, event, ids = rows.sort_values("age")[["time", "age", "event", "id"]].to_numpy().T
+        with pytest.raises(ValueError, match="its events have moved"):
+            tp.CoxPH(time, age, event, design=design)
+        with pytest.raises(ValueError, match="its events have moved"):
+            tp.GLM(event, age, design=design)
+        assert_allclose(tp.CoxPH(time, age, event, design=design, id=ids).fit().params, expected)
+
+
+def test_a_stratified_sample_with_no_cohort_says_so():
+    assert "give cohort_size=" in tp.Stratified(SMALL, np.ones(9), "h").notes[0]
+    assert not tp.Stratified(SMALL, np.ones(9), "h", cohort_size={"a": 4, "b": 5}).notes
+
+
+def test_a_subset_that_drops_failed_assays_is_reported(wilms, draw):
+    design = draw(wilms, 1)
+    study = wilms.assign(marker=wilms["unfavorable"].where(wilms["id"] % 9 > 0))
+    formula, observed = "Surv(time, event) ~ marker", study["marker"].notna()
+    with pytest.warns(tp.WeightWarning, match="adjust_for_nonresponse"):
+        model = tp.CoxPH.from_formula(formula, study, design, subset=observed)
+    assert "failed assays" in model.fit().notes[-1]

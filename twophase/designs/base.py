@@ -267,8 +267,9 @@ class Design(Stored, ABC):
         ----------
         influence : Series, DataFrame or array
             Unweighted influence values, a column per estimate: the estimate's error is about
-            their weighted sum. Pandas objects are aligned by index. An array has a row for each
-            row of the data, each subject or each sampled subject. Unsampled rows are ignored.
+            their weighted sum. Pandas objects are aligned by index, or by id if their index is
+            named as the id column is. An array has a row for each row of the data, each subject or
+            each sampled subject. Unsampled rows are ignored.
         """
         phase_one, phase_two = self.covariance_by_phase(influence)
         return phase_one + phase_two
@@ -287,7 +288,10 @@ class Design(Stored, ABC):
     def _per_sampled_subject(self, influence: Any) -> Floats:
         subjects = self.subjects
         by_index = isinstance(influence, (pd.Series, pd.DataFrame))
-        if by_index and not influence.index.equals(subjects.index):
+        by_id = by_index and subjects.id_name and influence.index.name == subjects.id_name
+        if by_id and influence.index.is_unique:
+            influence = influence.reindex(subjects.ids[self.sample])
+        elif by_index and not influence.index.equals(subjects.index):
             influence = influence.reindex(subjects.index)
         values = np.asarray(influence, dtype=np.float64)
         values = values.reshape(len(values), -1)

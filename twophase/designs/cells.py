@@ -172,7 +172,7 @@ class CellDesign(Design):
                     self.cell_samples[filled] / self.cell_sizes[filled]
                 )
                 return fractions[strata[cells]]
-        self.refuse(who, "as its outcome the very one that the sample was drawn on")
+        return self.refuse(who, "as its outcome the very one that the sample was drawn on")
 
     def phase_two(self, influence: Floats, *, unbiased: bool = True) -> Floats:
         """Apply N^2 (1 - n / N) S / n in each cell; S divides by n - 1 if ``unbiased``, else n."""

@@ -72,7 +72,8 @@ class Cohort(Stored):
         if lost.any():
             raise ValueError(
                 f"The data lacks {known.describe(lost)} of the design. Keep every row when merging "
-                f"(how='left'); to analyse part of the cohort, use subset=.{advice}"
+                "(how='left'). For failed assays use design.adjust_for_nonresponse, and for a "
+                f"subgroup use subset=.{advice}"
             )
         self._check_witnesses(data, found, numbers)
         for name, (kind, values) in self.recorded.items():

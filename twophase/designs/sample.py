@@ -15,7 +15,7 @@ from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
-from twophase._support.warnings import MissingDataWarning, warn
+from twophase._support.warnings import MissingDataWarning, WeightWarning, warn
 from twophase.designs.base import Design, Replicate, draw_multiplicity
 
 
@@ -70,9 +70,12 @@ class Sample(Stored):
         return sample.keep(as_indicator(Rows(data, sample.rows).column(subset, "subset")))
 
     @classmethod
-    def of_arrays(cls, index: pd.Index, design: Design | None, id: Any, labelled: bool) -> Sample:
+    def of_arrays(
+        cls, outcome: pd.Series, design: Design | None, id: Any, labelled: bool
+    ) -> Sample:
         """Match the rows of arrays to a design: by ``id``, by index if ``labelled``, or in order."""
         check_design(design)
+        index = outcome.index
         every_row = np.arange(len(index))
         if id is not None:
             name = "id" if design is None else design.subjects.id_name
@@ -94,6 +97,7 @@ class Sample(Stored):
                     f"The arrays have {counted(len(index), 'row')}; the design's data has "
                     f"{len(known.index):,}, of which {len(numbers):,} are sampled. Give id=."
                 )
+        _refuse_moved_events(design, outcome.to_numpy()[every_row], numbers)
         return cls._of_subjects(design, index, every_row, numbers)
 
     @classmethod
@@ -152,7 +156,23 @@ class Sample(Stored):
         """Apply ``complete`` to the named columns of a frame, and return its rows for reading."""
         rows = Rows(data, self.rows)
         sample, kept = self.complete(rows.missing(required))
-        return sample, rows.keep(kept)
+        return sample._report_hidden_failures(data, required), rows.keep(kept)
+
+    def _report_hidden_failures(self, data: pd.DataFrame, required: list[str]) -> Sample:
+        """Warn of a ``subset=`` that leaves out only sampled rows that lack a variable."""
+        if self.design is None or len(self.present) == self.count:
+            return self
+        sampled = Sample.select(data, self.design, several_rows=True).rows
+        left_out = Rows(data, np.setdiff1d(sampled, self.rows, assume_unique=True))
+        lacking = [left_out.column(name, "formula").isna().to_numpy() for name in required]
+        if not (len(left_out) and np.logical_or.reduce(lacking).all()):
+            return self
+        message = (
+            f"subset= leaves out just the {counted(len(left_out), 'sampled row')} with missing "
+            "values. If those are failed assays, this biases the estimates, risks most of all: use "
+            "design.adjust_for_nonresponse(data, observed=...) instead."
+        )
+        return replace(self, notes=[*self.notes, warn(WeightWarning, message)])
 
     def _failed_assays(self, design: Design, subjects: Ints, columns: str) -> str:
         cells: Groups | None = getattr(design, "cells", None)
@@ -222,6 +242,29 @@ class Sample(Stored):
         if spread.ndim == 1:
             return pd.Series(spread, self.index, name=names)
         return pd.DataFrame(spread, self.index, names)
+
+
+def _refuse_moved_events(design: Design, outcome: np.ndarray, numbers: Ints) -> None:
+    """Refuse rows that have as many events as the design has cases among them, in other places."""
+    if outcome.dtype.kind not in "biuf":
+        return
+    size, events = len(design.subjects), outcome == 1
+    listed = np.bincount(numbers, minlength=size) > 0
+    drawn_on = [getattr(design.unadjusted, "is_case", None)] + [
+        groups.codes == 1
+        for kind, groups in design.cohort.recorded.values()
+        if kind == "labels" and groups.labels == [0, 1]
+    ]
+    alike = [
+        own & listed for own in drawn_on if own is not None and own[listed].sum() == events.sum()
+    ]
+    moved = [own != (np.bincount(numbers[events], minlength=size) > 0) for own in alike]
+    if moved and all(own.any() for own in moved):
+        raise ValueError(
+            "The rows no longer line up with the design: its events have moved for "
+            f"{design.subjects.describe(moved[0])}, as after sorting or merging. Give id= both "
+            "to the design and here."
+        )
 
 
 def check_design(design: Any) -> None:

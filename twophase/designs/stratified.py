@@ -51,6 +51,11 @@ class Stratified(CellDesign):
         is_sampled = reader.indicator(sampled, "sampled")
         self._set_up(reader.cohort, is_sampled, groups, unlisted_subjects(cohort_size, groups))
         self.refuse_empty_cells()
+        if cohort_size is None and len(groups) > 1 and is_sampled.all():
+            self.notes.append(
+                "Everyone in the data is sampled, so every weight is 1. If the data holds only the "
+                "sampled rows, give cohort_size=, or the estimates ignore the sampling."
+            )
 
     @classmethod
     def draw(

@@ -33,7 +33,8 @@ class ArrayInput:
         columns = {role: _as_series(values, index, role) for role, values in given.items()}
         x, self.names = _read_exog(exog, index)
         ids = None if id is None else _as_series(id, index, "id")
-        sample = Sample.of_arrays(index, design, ids, self.labelled)
+        outcome = columns.get("status", columns["endog"])
+        sample = Sample.of_arrays(outcome.set_axis(index), design, ids, self.labelled)
         if len(sample.rows) < len(index):
             x = x[sample.rows]
             columns = {role: column.take(sample.rows) for role, column in columns.items()}
