@@ -168,6 +168,11 @@ TABLE_3 = {
 }
 
 
+def like_the_papers(rng, effect=0.2):
+    """A slope depends on the risk factors' joint strength, so match their shares among the cases."""
+    return tp.datasets.breast_cohort(6550, effect, correlation=0.15, rng=rng)
+
+
 def simulate_slopes(column, replicates, seed):
     def analysis(cohort, rng):
         cohort = cohort.assign(quartile=pd.qcut(cohort["age"], 4, labels=False))
@@ -180,23 +185,13 @@ def simulate_slopes(column, replicates, seed):
 
     effect = [0.0, 0.2, 0.5][column]
     paper = {name: slopes[column] for name, (_, slopes) in TABLE_3.items()}
-    make_cohort = partial(breast, effect=effect)
+    make_cohort = partial(like_the_papers, effect=effect)
     return simulate(f"slopes, marker {effect}", make_cohort, analysis, paper, replicates, seed)
 
 
-WEAKER_COHORT = pytest.mark.xfail(
-    reason="up to 0.025 below the paper, whose cohort has more events; see the full cohort's slope"
-)
-
-
-@pytest.mark.parametrize("column", [*(pytest.param(k, marks=WEAKER_COHORT) for k in (0, 1)), 2])
+@pytest.mark.parametrize("column", range(3))
 def test_cross_validated_slopes(column):
-    distances = simulate_slopes(column, 200, seed=1)["bias"].abs()
-    if (
-        distances.max() >= 0.02
-    ):  # the Monte Carlo error is 0.005, so a miss is rerun once, at length
-        distances = simulate_slopes(column, 1000, seed=2)["bias"].abs()
-    assert distances.max() < 0.02
+    assert simulate_slopes(column, [600, 400, 200][column], seed=1)["bias"].abs().max() < 0.02
 
 
 def test_added_value_of_a_continuous_marker():
@@ -289,5 +284,5 @@ def test_the_full_cohorts_slope():
         return {"slope": slope.estimate, "events": cohort["event"].mean(), "se": fit.bse["marker"]}
 
     paper = {"slope": 0.960, "events": 0.12, "se": 0.035}
-    table = simulate("full cohort", breast, analysis, paper, 300, seed=1)
+    table = simulate("full cohort", like_the_papers, analysis, paper, 300, seed=1)
     assert abs(table.loc["slope", "bias"]) < 0.02

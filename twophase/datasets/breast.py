@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.special import ndtri
 
 from twophase._numerics.arrays import Floats
 from twophase._support.messages import check_count
@@ -38,12 +39,17 @@ def breast_cohort_risk(
 
 
 def breast_cohort(
-    size: int = 6550, marker_effect: float = 0.2, *, censoring_rate: float = 0.044, rng: Seed = None
+    size: int = 6550,
+    marker_effect: float = 0.2,
+    *,
+    censoring_rate: float = 0.044,
+    correlation: float = 0.0,
+    rng: Seed = None,
 ) -> pd.DataFrame:
     """Simulate a cohort in which about 11% develop breast cancer. No row is a real person.
 
-    The covariates are independent, with the means and spreads published for the study. The
-    baseline cumulative hazard is (0.002 t)^0.929, at uncentred covariates.
+    The covariates have the means and spreads published for the study, and by default are
+    independent. The baseline cumulative hazard is (0.002 t)^0.929, at uncentred covariates.
 
     Parameters
     ----------
@@ -53,6 +59,9 @@ def breast_cohort(
         The log hazard ratio of the marker, which is standard normal.
     censoring_rate : float
         The yearly rate of loss to follow-up, which in any case ends at 25 years.
+    correlation : float
+        The latent correlation of ``biopsy``, ``relative`` and ``white``. At 0.15 their shares
+        among the cases are the study's too.
     rng : int or Generator, optional
 
     Returns
@@ -63,12 +72,19 @@ def breast_cohort(
         the expensive ``marker``.
     """
     size, generator = check_count("size", size, limit=MAX_SIZE), np.random.default_rng(rng)
+    if not 0 <= correlation <= 1:
+        raise ValueError(f"correlation must be from 0 to 1; got {correlation!r}.")
     covariates = {
         "age": generator.normal(42.8, 4.11, size),
         "menarche": generator.normal(12.5, 1.53, size),
         **{name: (generator.random(size) < p).astype(np.int64) for name, p in _SHARES.items()},
         "marker": generator.standard_normal(size),
     }
+    if correlation:
+        common = np.sqrt(correlation) * generator.standard_normal(size)
+        for name in ("biopsy", "relative", "white"):
+            latent = common + np.sqrt(1 - correlation) * generator.standard_normal(size)
+            covariates[name] = (latent < ndtri(_SHARES[name])).astype(np.int64)
     effects = _EFFECTS | {"marker": marker_effect}
     eta = np.sum([effect * covariates[name] for name, effect in effects.items()], axis=0)
     onset = (generator.standard_exponential(size) * np.exp(-eta)) ** (1 / _SHAPE) / _RATE
