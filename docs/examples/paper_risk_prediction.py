@@ -170,14 +170,20 @@ def evaluate_all(cohort, rng):
     """Take each fit's concordance on its own data, and its calibration slope over five folds."""
     fits, measures = fit_all(cohort, rng), {}
     for name in PUBLISHED_MEASURES:
-        # A matched conditional fit has a baseline for each stratum. Like the paper, rank the women
-        # by the linear predictor alone, which leaves out whatever was matched on.
-        design = fits[name].design
-        concordance = tp.concordance(
-            cohort, time="time", event="event", score=fits[name].predict(cohort), design=design
-        )
-        slope = tp.evaluate(fits[name], cv=5, rng=rng)["calibration_slope"]
-        measures[name] = pd.Series({"concordance": concordance.estimate, "slope": slope.estimate})
+        fit = fits[name]
+        measure = {"data": cohort, "time": "time", "event": "event", "design": fit.design}
+        # A matched conditional fit has a baseline for each stratum, which tp.evaluate allows for.
+        # Here the linear predictor is judged alone, and so without whatever was matched on.
+        concordance = tp.concordance(score=fit.predict(cohort), **measure).estimate
+        held_out = tp.evaluate(fit, cv=5, rng=rng).predictions
+        slopes = [
+            tp.calibration_slope(
+                score=held_out["score"], subset=held_out["fold"] == fold, **measure
+            )
+            for fold in held_out["fold"].dropna().unique()
+        ]
+        slope = np.mean([each.estimate for each in slopes])
+        measures[name] = pd.Series({"concordance": concordance, "slope": slope})
     return measures
 
 
