@@ -92,11 +92,17 @@ def main():
     print(pd.DataFrame(shown).to_string(), end="\n\n")
 
     # The paper compares estimated variances, and not the scatter of the estimates.
-    compared = ["goodness of fit, weighted", "goodness of fit, sieve", "case-cohort, Prentice"]
-    weighted, sieve, prentice = table.loc[compared, "mean_se"] ** 2
-    print(f"Weighting against the sieve: {sieve / weighted:.2f} (paper: 0.75 to 0.95)")
-    print(f"Prentice against the sieve: {sieve / prentice:.2f} (paper: a loss of 40 to 50%)")
-    print(f"Variance saved on Prentice: {1 - weighted / prentice:.0%} (paper: 30 to 40%)\n")
+    weighted, sieve = "goodness of fit, weighted", "goodness of fit, sieve"
+    prentice = "case-cohort, Prentice"
+    for label, pair, paper in (
+        ("Weighting against the sieve", [sieve, weighted], "0.75 to 0.95"),
+        ("Prentice against the sieve", [sieve, prentice], "0.5 to 0.6"),
+        ("Prentice against weighting", [weighted, prentice], "0.6 to 0.7"),
+    ):
+        errors = table.loc[pair]
+        ratio = (errors["mean_se"].iloc[0] / errors["mean_se"].iloc[1]) ** 2
+        error = 2 * ratio * np.hypot(*errors["mean_se_mcse"] / errors["mean_se"])  # at most
+        print(f"{label}: {ratio:.2f} ({error:.2f}) (paper: {paper})")
 
     replicates = options.replicates or (5000 if options.full else 40)
     table = run({"weighted": analysis(goodness_of_fit(0))}, 0, replicates, options.jobs)

@@ -230,3 +230,13 @@ def test_extreme_predictions():
         risk = fit.absolute_risk(profiles, 5)["risk"] if kind == "cox" else fit.predict(profiles)
         assert 0 < risk.iloc[0] < 1e-290
         assert risk.iloc[1] == 1
+
+
+@both
+def test_a_subset_defined_by_the_marker_is_refused(kind):
+    data = clean()
+    for each in (design(), tp.ResidualExtremes.draw(data, "y", 200, id="id")):
+        high = data["x"].where(each.sampled) > 0
+        for subset in (high, ~high):
+            with pytest.raises(ValueError, match="defined by cheap variables"):
+                model(kind, data, each, subset=subset)

@@ -23,7 +23,7 @@ def fit_cox(kind, data, rng):
     ).fit()
 
 
-def judge(label, make, analysis, truth, lowest=0.93, highest=0.97, replicates=2000):
+def judge(label, make, analysis, truth, lowest=0.93, highest=0.97, replicates=2000, refused=0.005):
     """Require coverage within limits; a miss is rerun once, at length and with a new seed."""
 
     def run(count, seed):
@@ -31,7 +31,7 @@ def judge(label, make, analysis, truth, lowest=0.93, highest=0.97, replicates=20
         result = tp.simulate(make, {label: analysis}, truth, count, entropy, progress=False)
         table = result.to_frame().set_index("term")[COLUMNS]
         print(f"\n{label}, {count} replicates\n{table.round(4)}", flush=True)
-        assert table["failed"].max() <= 0.01 * count
+        assert table["failed"].max() <= refused * count
         return table["coverage"]
 
     coverage = run(replicates, 1)
@@ -101,7 +101,7 @@ def test_glm_coverage(outcome, kind):
 
 @pytest.mark.parametrize("strata", [1, 6])
 def test_wilms_with_a_simulated_marker(strata):
-    """The real outcome is U-shaped in age, which the model ignores.
+    """The real outcome is U-shaped in age, which the model ignores, so some fits are refused.
 
     A marker of prevalence 0.2 is drawn given the outcome, with a log odds ratio of 0.5.
     """
@@ -122,7 +122,7 @@ def test_wilms_with_a_simulated_marker(strata):
         ).fit()
         return pd.DataFrame({"estimate": fit.params, "se": fit.bse}).loc[["marker"]]
 
-    judge(f"Wilms, {strata} strata", make, analysis, {"marker": 0.5})
+    judge(f"Wilms, {strata} strata", make, analysis, {"marker": 0.5}, refused=0.05)
 
 
 @pytest.mark.parametrize(
@@ -136,25 +136,28 @@ def test_markers_that_are_not_normal_and_linear(marker):
         return pd.DataFrame({"estimate": fit.params, "se": fit.bse}).loc[["x", "z1"]]
 
     make = partial(cohorts.cohort, covariates=6, marker=marker)
-    judge(f"{marker} marker", make, analysis, {"x": 0.5, "z1": 0.5}, 0.917, 0.983, 400)
+    judge(
+        f"{marker} marker", make, analysis, {"x": 0.5, "z1": 0.5}, 0.917, 0.983, 400, refused=0.01
+    )
 
 
 def test_wilms_sampled_by_local_histology():
     """Fresh subcohorts of the one real cohort, judged against its own fit."""
     wilms, formula = tp.datasets.wilms(), "Surv(time, event) ~ unfavorable + advanced + age"
-    full, errors = tp.CoxPH.from_formula(formula, wilms).fit().params, {"sieve": [], "weighted": []}
-    for seed in range(200):
-        design = tp.CaseCohort.draw(
-            wilms, "event", {0: 450, 1: 150}, strata="local_unfavorable", rng=seed
-        )
-        sieve = tp.SieveCoxPH.from_formula(formula, wilms, design, expensive="unfavorable")
-        errors["sieve"].append(sieve.fit().params - full)
-        errors["weighted"].append(tp.CoxPH.from_formula(formula, wilms, design).fit().params - full)
-    for name, rows in errors.items():
-        table = pd.DataFrame(rows)
-        near = (table.abs() < 0.15).mean()
-        print(
-            f"\n{name}\n",
-            pd.DataFrame({"mean": table.mean(), "sd": table.std(), "near": near}).round(3),
-        )
-    assert (pd.DataFrame(errors["sieve"]).abs() < 0.15).mean().min() >= 0.9
+    full = tp.CoxPH.from_formula(formula, wilms).fit().params
+
+    def analysis(model, data, rng, **options):
+        sizes = {0: 450, 1: 150}
+        design = tp.CaseCohort.draw(data, "event", sizes, strata="local_unfavorable", rng=rng)
+        errors = model.from_formula(formula, data, design, **options).fit().params - full
+        return {**errors, "all within 0.15": float(errors.abs().max() < 0.15)}
+
+    analyses = {
+        "sieve": partial(analysis, tp.SieveCoxPH, expensive="unfavorable"),
+        "weighted": partial(analysis, tp.CoxPH),
+    }
+    table = tp.simulate(lambda rng: wilms, analyses, None, 200, rng=1, progress=False).to_frame()
+    table = table.set_index(["analysis", "term"])[["failed", "mean", "sd"]]
+    print(f"\n{table.round(3)}")
+    assert table["failed"].max() <= 10
+    assert table.loc[("sieve", "all within 0.15"), "mean"] >= 0.9

@@ -18,6 +18,7 @@ from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.sieve.problem import Products
 from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
+from twophase.designs.adjusted.reading import refuse_placeholder
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample, check_design
 
@@ -59,7 +60,10 @@ class Members(Stored):
         members = cls(Sample(None, data.index, found.rows, found.codes, found.ids), design, numbers)
         if subset is None:
             return members
-        return members.keep(as_indicator(Rows(data, found.rows).column(subset, "subset")))
+        kept = as_indicator(Rows(data, found.rows).column(subset, "subset"))
+        if design is not None:
+            _refuse_expensive_subset(kept, design, numbers)
+        return members.keep(kept)
 
     def keep(self, kept: Bools) -> Members:
         """Keep some of the subjects."""
@@ -145,6 +149,16 @@ class Variable:
     sources: tuple[str, ...]  # the columns of the data that it comes from
     values: Floats | None = None
     codes: Ints | None = None
+
+
+def _refuse_expensive_subset(kept: Bools, design: Design, numbers: Ints) -> None:
+    """Refuse a subset that only the sample's measurements can have defined."""
+    advice = "A sieve fit needs a subset that is defined by cheap variables."
+    refuse_placeholder(design, pd.Series(kept, name="subset"), numbers, advice)
+    outside = kept[~design.unadjusted.is_sampled[numbers]]
+    is_by_rank = (design.unadjusted.inclusion == 0).any()  # so that there are no chances to judge
+    if is_by_rank and kept.any() and not kept.all() and outside.all() == outside.any():
+        raise ValueError(f"'subset' is the same for everyone outside the sample. {advice}")
 
 
 def require_measured(measured: Bools, expensive: list[str]) -> None:
