@@ -240,3 +240,10 @@ def test_a_subset_defined_by_the_marker_is_refused(kind):
         for subset in (high, ~high):
             with pytest.raises(ValueError, match="defined by cheap variables"):
                 model(kind, data, each, subset=subset)
+
+
+def test_resorted_arrays_are_refused():
+    moved = clean().sort_values("z1")
+    arrays = (moved[name].to_numpy() for name in ("time", ["x", "z1"], "event"))
+    with pytest.raises(ValueError, match="no longer line up"):
+        tp.SieveCoxPH(*arrays, expensive=0, design=design())

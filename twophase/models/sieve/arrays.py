@@ -13,6 +13,7 @@ from twophase._inputs.transforms import Category
 from twophase._numerics.arrays import Floats
 from twophase._support.messages import some
 from twophase.designs.base import Design
+from twophase.designs.sample import Sample
 from twophase.models.sieve.cohort import Members, SplitColumns, Variable, require_measured
 from twophase.models.sieve.formulas import SieveInput
 
@@ -30,6 +31,9 @@ def read_arrays(
     names = list(covariates)
     given = {"endog": endog, **others}
     vectors = {k: get_column(rows, v, k) for k, v in given.items() if v is not None}
+    if design is not None and "id" not in vectors and len(index) == len(design.subjects.index):
+        outcome = vectors.get("status", vectors["endog"])
+        Sample.of_arrays(outcome, design, None, bool(pandas))  # refuses rows that were re-sorted
     bins = {} if sieve is None else _columns(sieve, rows, "sieve")
     expensive = [_name_of(column, names) for column in as_list(expensive)]
 
