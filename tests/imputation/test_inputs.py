@@ -132,6 +132,8 @@ def test_a_subset_is_the_same_as_a_smaller_cohort():
     # The two searches start apart, and stop within a hundredth of a standard error.
     assert_allclose(fit.params, smaller.params, atol=1e-3)
     assert fit.completed(0)["x"].notna().equals(north)
+    with pytest.raises(ValueError, match="defined by cheap variables"):
+        fitted(data, "x + z", "x ~ w", subset=data["x"] > 0)
 
 
 def test_a_cheap_covariate_with_gaps_keeps_its_unsampled_values():

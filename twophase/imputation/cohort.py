@@ -116,7 +116,8 @@ def read_cohort(
     if all(variable.known.all() for variable in variables):
         raise ValueError(
             f"Every subject has a value of {some(names)}, so there is nothing to impute. Imputation "
-            "needs the whole cohort, with a row for each unmeasured subject, and the design."
+            "needs the whole cohort, with a row for each unmeasured subject, and the design. A "
+            "subset= must be defined by cheap variables."
         )
     ranks = np.empty(len(subjects), dtype=np.intp)
     ranks[order] = np.arange(len(order))
