@@ -51,6 +51,7 @@ def test_no_covariates_gives_nelson_aalen():
 
 
 @pytest.mark.parametrize("ties", ["efron", "breslow"])
+@pytest.mark.filterwarnings("ignore:The strata have so few")
 def test_influence_is_the_derivative_in_a_weight(ties):
     data = DATA.head(50)
 
@@ -221,3 +222,17 @@ def test_split_follow_up():
         [2, 2.5, 3, 0, 3],
         [3, 0, 1, 1, 1],
     ]
+
+
+def test_thin_strata_under_weights_are_reported():
+    cohort = tp.datasets.breast_cohort(rng=1)
+    design = tp.CaseCohort.draw(cohort, "event", fraction=0.12, rng=2)
+    formula = "Surv(time, event) ~ marker + strata(clinic)"
+    thin = cohort.assign(clinic=cohort["id"] % 200)
+    with pytest.warns(tp.WeightWarning, match="overstates"):
+        fit = tp.CoxPH.from_formula(formula, thin, design).fit()
+    assert "overstates" in str(fit.summary())
+    assert not tp.CoxPH.from_formula(formula, thin, design, estimator="prentice").fit().notes
+    assert (
+        not tp.CoxPH.from_formula(formula, thin.assign(clinic=cohort["id"] % 8), design).fit().notes
+    )

@@ -270,3 +270,15 @@ def test_a_category_that_one_fold_holds_alone_is_named():
     data = DATA.assign(group=DATA["group"].where(DATA.index != DATA["event"].idxmax(), "rare"))
     with pytest.raises(ValueError, match=r"without fold.*rare"), pytest.warns(tp.TwoPhaseWarning):
         tp.evaluate(logistic(data, None, "x + group"), cv=3, rng=1)
+
+
+@pytest.mark.filterwarnings("ignore::twophase.WeightWarning")
+def test_the_slope_is_withheld_where_matching_strata_are_thin():
+    cohort = tp.datasets.breast_cohort(rng=1)
+    cohort["years"] = cohort["age"].round()
+    for match, is_withheld in [("white", False), (["white", "years"], True)]:
+        design = tp.NestedCaseControl.draw(cohort, "time", "event", match=match, rng=2)
+        fit = tp.ConditionalLogit.from_formula("Surv(time, event) ~ marker", cohort, design).fit()
+        measures = tp.evaluate(fit, cv=5, rng=3)
+        assert np.isnan(measures["calibration_slope"].estimate) == is_withheld
+        assert ("slope is withheld" in str(measures.summary())) == is_withheld

@@ -81,6 +81,19 @@ class PartialLikelihood:
             means[..., ties.events] = ties.totals(per_event[..., ties.events] * self.shares)
         return means
 
+    def risk_set_noise(self) -> float:
+        """Return the mean squared relative error with which the weights estimate a risk set's size.
+
+        It is also about the share by which weighting overstates a coefficient.
+        """
+        weights = self.risk_weights
+        terms = np.vstack([weights > 0, weights, np.maximum(weights * (weights - 1), 0)])
+        members, sizes, variances = self.risk_sets.event_intervals.totals(terms)
+        informative = members > 1.5
+        return float(
+            (variances[informative] / sizes[informative] ** 2).sum() / max(informative.sum(), 1)
+        )
+
     def __call__(self, beta: Floats) -> PartialLikelihoodAt:
         """Evaluate the likelihood."""
         return PartialLikelihoodAt(self, beta)

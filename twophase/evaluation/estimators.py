@@ -21,6 +21,8 @@ from twophase._support.warnings import SeparationWarning, warn
 from twophase.evaluation.study import EvaluatedStudy
 from twophase.models.cox.solution import MAX_STEP
 
+_TOLERABLE_NOISE = 0.1
+
 
 def concordance_index(
     study: EvaluatedStudy,
@@ -88,6 +90,17 @@ def slope(
     """
     folds = np.zeros(len(score), dtype=np.intp) if folds is None else folds
     count, event = folds.max() + 1, study.events_by(horizon)
+    withheld = Linearized(np.nan, np.full(len(score), np.nan))
+    if (
+        strata is not None
+        and _risk_set_noise(study, event, strata * count + folds) > _TOLERABLE_NOISE
+    ):
+        study.notes.append(
+            "The calibration slope is withheld: it is taken within strata, which have too few "
+            "sampled subjects at risk for weights. For the slope across strata, give the scores to "
+            "calibration_slope."
+        )
+        return withheld
     value, influence = 0.0, np.zeros(len(score))
     for fold in range(count):
         rows = np.flatnonzero(folds == fold)
@@ -102,10 +115,18 @@ def slope(
                 f"perfectly{'' if count == 1 else ', in a fold. Use fewer folds'}."
             )
             study.notes.append(warn(SeparationWarning, message))
-            return Linearized(np.nan, np.full(len(score), np.nan))
+            return withheld
         value += found[0] / count
         influence[rows] = found[1] / count
     return Linearized(value, influence)
+
+
+def _risk_set_noise(study: EvaluatedStudy, event: np.ndarray, groups: Ints) -> float:
+    sets = RiskSets.build(study.times.exit, event, study.times.entry, groups)
+    no_covariates = np.empty((0, len(event)))
+    return PartialLikelihood(
+        sets, no_covariates, study.weights[sets.order], efron=False
+    ).risk_set_noise()
 
 
 def _cox_slope(

@@ -19,6 +19,7 @@ from twophase._numerics.partial_likelihood import PartialLikelihood, PartialLike
 from twophase._numerics.risk_sets import RiskSets
 from twophase._numerics.scaling import Scaling, standardize
 from twophase._support.messages import check_choice
+from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
@@ -29,6 +30,7 @@ from twophase.models.cox.results import CoxPHResults
 from twophase.models.cox.solution import MAX_STEP, CoxSolution
 
 TIES = ("efron", "breslow")
+_TOLERABLE_NOISE = 0.05
 
 
 class CoxPH(Model):
@@ -245,7 +247,20 @@ class CoxPH(Model):
         )
         solution = CoxSolution(self, maximum.params, maximum.at).found_by(maximum)
         solution.diverging |= collapsed(maximum.at.information, null)
+        if self.strata is not None and self.design is not None and len(zero):
+            self._report_thin_strata(solution)
         return solution
+
+    def _report_thin_strata(self, solution: CoxSolution) -> None:
+        noise = self._objective.risk_set_noise()
+        if noise > _TOLERABLE_NOISE:
+            message = (
+                "The strata have so few sampled subjects at risk that weighting overstates the "
+                f"coefficients, by roughly {noise:.0%} or more. Merge strata, or use an estimator "
+                "that needs no weights: 'prentice' with cov_type='bootstrap', ConditionalLogit, "
+                "SieveCoxPH or MultipleImputation."
+            )
+            solution.notes.append(warn(WeightWarning, message))
 
     def _solution_at(self, params: Floats) -> CoxSolution:
         return CoxSolution(self, params * self.scaling.spread, self._at(params))
