@@ -40,6 +40,7 @@ nav:
       - mathematics/sieve.md
       - mathematics/longitudinal.md
       - mathematics/imputation.md
+      - mathematics/planning.md
   - Validation:
       - validation/whole-library.md
       - validation/cox.md

@@ -119,7 +119,7 @@ PUBLISHED_MEASURES = {
 
 
 def make_cohort(marker_effect, rng):
-    cohort = tp.datasets.breast_cohort(6550, marker_effect, rng=rng)
+    cohort = tp.datasets.breast_cohort(6550, marker_effect, correlation=0.15, rng=rng)
     age = cohort["age"]
     groups = pd.qcut(age, 4, labels=False)
     return cohort.assign(years=age.round(), age_group=groups, older=groups > 1)
