@@ -30,17 +30,24 @@ def weighted(size, target):
         design = tp.Bernoulli(sample, "sampled", "p", id="id")
         return tp.CoxPH.from_formula(FORMULA, sample, design).fit().bse
 
-    theirs = None
+    theirs = dict.fromkeys(["coxph", "coxph_fit"])
     if find_spec("survival"):
+        from survival import coxph
         from survival.regression import coxph_fit
 
         def peer():
             return np.sqrt(np.diag(coxph_fit(time, event, x, weights=weights, robust=True).var))
 
         assert_allclose(from_arrays(), peer(), rtol=1e-4)
-        theirs = best_time(peer)
-    work = f"weighted Cox, n = {len(sample):,}"
-    report(f"{work}, arrays", best_time(from_arrays), "survival (PyPI)", theirs, target)
+
+        def front_end():
+            return np.sqrt(np.diag(coxph(FORMULA, sample, weights=weights, robust=True).var))
+
+        assert_allclose(from_arrays(), front_end(), rtol=1e-4)
+        theirs = {"coxph": best_time(front_end), "coxph_fit": best_time(peer)}
+    work, ours = f"weighted Cox, n = {len(sample):,}", best_time(from_arrays)
+    for name, seconds in theirs.items():
+        report(f"{work}, arrays", ours, f"{name} of survival (PyPI)", seconds, target)
     script = f"""
         run <- function() sqrt(diag(coxph({FORMULA}, sample, weights = 1 / p, robust = TRUE)$var))
         answer(bse = unname(run()), time = best_time(run))"""

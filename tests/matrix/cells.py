@@ -121,7 +121,11 @@ def fitted(model, formula, /, **options):
         if study.design is None:
             plain = {SURVIVAL: tp.CoxPH, BINARY: tp.GLM, REPEATED: tp.MarginalizedTransition}
             return plain[formula].from_formula(formula, data, **own).fit()
-        seeded = {"imputations": 10, "rng": 1} if model is tp.MultipleImputation else {}
+        seeded = (
+            {"imputations": 10, "rng": 1, "progress": False}
+            if model is tp.MultipleImputation
+            else {}
+        )
         return model.from_formula(formula, data, study.design, **own, **options).fit(**seeded)
 
     return analysis

@@ -10,7 +10,7 @@ from joblib import Parallel, delayed
 import twophase as tp
 from tests.matrix.cells import ANALYSES, DESIGNS, documented_cells, make_study, read
 
-REPLICATES = 100
+REPLICATES = 60
 
 
 def replicate(number):

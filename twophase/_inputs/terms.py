@@ -293,7 +293,9 @@ def _as_factor(values: Any, expression: Expression, rows: Rows, categorical: boo
     numbers = np.atleast_2d(np.asarray(values, dtype=np.float64).T)
     if not np.isfinite(numbers).all():
         named = pd.Series(index=rows.index, name=text, dtype=float)
-        refuse_rows(np.asarray(~np.isfinite(numbers).all(axis=0)), named, "is infinite or undefined")
+        refuse_rows(
+            np.asarray(~np.isfinite(numbers).all(axis=0)), named, "is infinite or undefined"
+        )
     return numbers
 
 

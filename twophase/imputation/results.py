@@ -184,7 +184,7 @@ class PooledResults(Results):
 class PooledCoxPHResults(PooledResults, SurvivalResults):
     """Pooled results of a Cox model. Risks are pooled on the log cumulative hazard."""
 
-    ratio_name = "hazard ratio"  # type: ignore[assignment]
+    ratio_name = "hazard ratio"
 
     @cached_property
     def _center(self) -> Floats:
