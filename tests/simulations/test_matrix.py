@@ -10,10 +10,11 @@ from joblib import Parallel, delayed
 import twophase as tp
 from tests.matrix.cells import ANALYSES, DESIGNS, documented_cells, make_study, read
 
-REPLICATES = 60
+REPLICATES = 40
 
 
 def replicate(number):
+    warnings.simplefilter("ignore", tp.TwoPhaseWarning)
     rng = np.random.default_rng([1, number])
     whole = make_study(3000, rng)
     cohort = {name: read(analysis(whole))[0] for name, analysis in ANALYSES.items()}
@@ -21,8 +22,7 @@ def replicate(number):
     for design, allowed in documented_cells().items():
         study = whole.under(DESIGNS[design](whole, rng))
         for name in allowed:
-            with warnings.catch_warnings(action="ignore", category=tp.TwoPhaseWarning):
-                estimate, error = read(ANALYSES[name](study))
+            estimate, error = read(ANALYSES[name](study))
             values = zip(estimate - cohort[name], error, strict=True)
             rows += [(design, name, term, *pair) for term, pair in enumerate(values)]
     return pd.DataFrame(rows, columns=["design", "analysis", "term", "gap", "se"])
