@@ -151,6 +151,8 @@ class _Encoder:
         if isinstance(values.dtype, pd.CategoricalDtype):
             levels = self.encode(values.array.categories)
             return {"codes": values.array.codes, "of": levels, "ordered": values.dtype.ordered}
+        if isinstance(values.dtype, pd.StringDtype) and values.dtype.na_value is not pd.NA:
+            return {"text": values.to_numpy(object, na_value=None).tolist()}
         return {"inferred": self.encode(values.tolist())}
 
 
@@ -194,6 +196,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "interval": lambda interval: pd.Interval(*interval),
     "period": lambda period: pd.Period(*period),
     "inferred": lambda inferred: pd.array(inferred),
+    "text": lambda text: pd.Series(text).array,  # whichever type this pandas gives text
     "codes": lambda codes, of, ordered: pd.Categorical.from_codes(codes, of, ordered),
     "index": lambda index, name: pd.Index(index, name=name, tupleize_cols=False),
     "levels": lambda levels, names: pd.MultiIndex.from_arrays(levels, names=names),

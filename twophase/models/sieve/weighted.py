@@ -75,7 +75,7 @@ def _fit_weighted(model: SieveModel, design: Design) -> tuple[Any, Ints]:
             f"{some(model.expensive)} is missing for {counted(failed.sum(), 'sampled subject')}, "
             "so the weights fall short. Pass design.adjust_for_nonresponse(data, observed=...)."
         )
-    frame = pd.DataFrame(columns, numbers).reindex(range(len(subjects)), fill_value=0)
+    frame = pd.DataFrame(columns, numbers, dtype=float).reindex(range(len(subjects)), fill_value=0)
     frame["_analysed"] = 1.0 * frame.index.isin(numbers)
     frame.index = subjects.ids.rename(
         [None] * subjects.ids.nlevels if subjects.ids.nlevels > 1 else subjects.id_name
