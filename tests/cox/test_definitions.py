@@ -236,3 +236,10 @@ def test_thin_strata_under_weights_are_reported():
     assert (
         not tp.CoxPH.from_formula(formula, thin.assign(clinic=cohort["id"] % 8), design).fit().notes
     )
+
+
+def test_a_large_fit_reorders_its_influence_in_place_to_the_same_result(monkeypatch):
+    model = tp.CoxPH.from_formula("Surv(time, event) ~ age + advanced", tp.datasets.wilms())
+    expected = model.fit().influence
+    monkeypatch.setattr("twophase.designs.sample._WORTH_SAVING", 0)
+    pd.testing.assert_frame_equal(model.fit().influence, expected)

@@ -18,6 +18,8 @@ from twophase._support.storage import Stored
 from twophase._support.warnings import MissingDataWarning, WeightWarning, warn
 from twophase.designs.base import Design, Replicate, draw_multiplicity
 
+_WORTH_SAVING = 2**19  # cells, above which a reordering is done in place
+
 
 @dataclass(frozen=True, eq=False)
 class Sample(Stored):
@@ -210,14 +212,20 @@ class Sample(Stored):
         self.design.require_weights()
         return self.design.sample_weights
 
-    def by_subject(self, values: Floats, subjects: Ints | None = None) -> Floats:
+    def by_subject(
+        self, values: Floats, subjects: Ints | None = None, *, overwrite: bool = False
+    ) -> Floats:
         """Add up n-by-q values, a row for each analysed row or each of ``subjects``, by subject."""
         subjects = self.subjects if subjects is None else subjects
         if len(subjects) == len(self.rows) == len(self.present) == self.count:
             places = np.full(self.count, -1)
             places[subjects] = np.arange(self.count)
             if places.min() >= 0:  # a reordering, which is faster fetched than scattered
-                return values.T.take(places, axis=-1).T
+                if not overwrite or values.size < _WORTH_SAVING:
+                    return values.T.take(places, axis=-1).T
+                for column in values.T:
+                    column[:] = column.take(places)
+                return values
         return group_sums(subjects, values, self.count)
 
     def both_phases(self, influence: Floats) -> Floats:
@@ -248,16 +256,17 @@ def _refuse_moved_events(design: Design, outcome: np.ndarray, numbers: Ints) -> 
     """Refuse rows that have as many events as the design has cases among them, in other places."""
     if outcome.dtype.kind not in "biuf":
         return
-    size, events = len(design.subjects), outcome == 1
-    listed = np.bincount(numbers, minlength=size) > 0
     drawn_on = [getattr(design.unadjusted, "is_case", None)] + [
         groups.codes == 1
         for kind, groups in design.cohort.recorded.values()
         if kind == "labels" and groups.labels == [0, 1]
     ]
-    alike = [
-        own & listed for own in drawn_on if own is not None and own[listed].sum() == events.sum()
-    ]
+    known = [own for own in drawn_on if own is not None]
+    if not known:
+        return
+    size, events = len(design.subjects), outcome == 1
+    listed = np.bincount(numbers, minlength=size) > 0
+    alike = [own & listed for own in known if own[listed].sum() == events.sum()]
     moved = [own != (np.bincount(numbers[events], minlength=size) > 0) for own in alike]
     if moved and all(own.any() for own in moved):
         raise ValueError(

@@ -34,7 +34,7 @@ class ArrayInput:
         x, self.names = _read_exog(exog, index)
         ids = None if id is None else _as_series(id, index, "id")
         outcome = columns.get("status", columns["endog"])
-        sample = Sample.of_arrays(outcome.set_axis(index), design, ids, self.labelled)
+        sample = Sample.of_arrays(outcome, design, ids, self.labelled)
         if len(sample.rows) < len(index):
             x = x[sample.rows]
             columns = {role: column.take(sample.rows) for role, column in columns.items()}

@@ -63,7 +63,7 @@ class Weighting:
         """Return unweighted influence values by subject. This may overwrite ``risk_part``."""
         for own, events in zip(risk_part, event_part, strict=True):
             own[self.risk_sets.events] += events
-        return self.sample.by_subject(risk_part.T, self.subjects)
+        return self.sample.by_subject(risk_part.T, self.subjects, overwrite=True)
 
     def units(self, event_part: Floats, risk_part: Floats, cov_type: str) -> Floats:
         """Return the values by subject that the variance is made of."""
