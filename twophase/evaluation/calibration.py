@@ -48,8 +48,7 @@ class CalibrationCurve(Stored):
     on_own_data: bool = False
 
     def __post_init__(self) -> None:
-        if check_count("groups", self.groups) > MAX_GROUPS:
-            raise ValueError(f"groups is {self.groups:,}; the limit is {MAX_GROUPS:,}.")
+        check_count("groups", self.groups, limit=MAX_GROUPS)
 
     def __repr__(self) -> str:
         return str(self.summary())

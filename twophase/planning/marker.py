@@ -13,7 +13,7 @@ from scipy.special import expit, log_expit, logit, softmax
 
 from twophase._inputs.columns import Column, as_indicator, as_numbers, holds_numbers, refuse_dates
 from twophase._numerics.arrays import Floats
-from twophase._numerics.newton import maximize, solve_information
+from twophase._numerics.newton import Quadratic, maximize, solve_information
 from twophase._support.messages import some
 from twophase._support.parallel import Seed, draw_entropy, replicate_rng
 from twophase.planning.planned_model import PlannedModel, plan_model
@@ -192,18 +192,6 @@ def _normal_mean(
     return marker.sd * covariates @ slopes, marker.sd * (1 - explained) ** 0.5
 
 
-@dataclass(frozen=True)
-class _Moments:
-    """The logistic log-likelihood of a marker that has the wanted moments, at one point."""
-
-    value: float
-    score: Floats
-    information: Floats
-
-    def step(self) -> Floats:
-        return solve_information(self.information, self.score)
-
-
 def _log_odds(
     covariates: Floats, correlations: Floats, prevalence: float, marker: AssumedMarker
 ) -> Floats:
@@ -211,10 +199,10 @@ def _log_odds(
     x = np.column_stack([np.ones(len(covariates)), covariates])
     wanted = len(x) * np.append(prevalence, correlations * (prevalence * (1 - prevalence)) ** 0.5)
 
-    def at(params: Floats) -> _Moments:
+    def at(params: Floats) -> Quadratic:
         chances = expit(x @ params)
         value = wanted @ params + log_expit(-x @ params).sum()
-        return _Moments(value, wanted - chances @ x, (x.T * chances * (1 - chances)) @ x)
+        return Quadratic(value, wanted - chances @ x, (x.T * chances * (1 - chances)) @ x)
 
     found = maximize(at, np.append(logit(prevalence), np.zeros(len(correlations))), max_step=5.0)
     if not found.converged or found.diverging.any():
