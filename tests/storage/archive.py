@@ -13,23 +13,13 @@ from pathlib import Path
 import numpy as np
 
 import twophase as tp
-from tests.matrix.cells import DESIGNS, MODELS, SURVIVAL, documented_cells, make_study, read
+from tests.matrix.cells import DESIGNS, MODELS, SURVIVAL, documented_cells, make_study
+from tests.storage.readings import design_numbers, fit_numbers
+from tests.storage.supplement import add_supplement
 from twophase._support.storage import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 RICH = "Surv(time, event) ~ bs(x, df=4) + center(z) * C(high, Sum) + offset(z / 10) + strata(site)"
-
-
-def design_numbers(design):
-    influence = np.sin(np.arange(design.sample_size))
-    by_weights = not isinstance(design, tp.ResidualExtremes)
-    variances = np.ravel(design.covariance_by_phase(influence)) if by_weights else []
-    return [design.probabilities @ np.arange(len(design.sampled)), *variances]
-
-
-def fit_numbers(fit):
-    new = {"x": 0.5, "z": -0.5, "visit": 1, "site": "north", "high": 0}
-    return [*read(fit).ravel(), *fit.predict(new)]
 
 
 def make_contents():
@@ -65,6 +55,7 @@ def write():
                 numbers[path.name] = describe(item)
         archive.writestr("cohort.csv", data.to_csv(index=False))
         archive.writestr("numbers", json.dumps(numbers))
+        add_supplement(archive)
 
 
 if __name__ == "__main__":

@@ -2,16 +2,23 @@
 
 import json
 import zipfile
+from pathlib import Path
 
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
 import twophase as tp
-from tests.storage.archive import HERE, design_numbers, fit_numbers
+from tests.storage.readings import classes_in, design_numbers, fit_numbers, load, read
 from twophase._support.storage import FORMAT_VERSION
 
+HERE = Path(__file__).parent
 ARCHIVES = [zipfile.Path(HERE / f"version-{n + 1}.zip") for n in range(FORMAT_VERSION)]
+# Users only ever get subclasses of these.
+ABSTRACT = {
+    *("Design", "AdjustedDesign", "CellDesign", "IndependentDesign", "MatchedRows"),
+    *("Model", "SieveModel", "Results", "SurvivalResults", "SieveResults"),
+}
 
 
 def saved(suffix):
@@ -42,3 +49,30 @@ def test_results(file):
         fit = tp.load_results(stream)
     assert_allclose(fit_numbers(fit), numbers_when_saved(file), rtol=1e-6)
     assert "std err" in str(fit.summary())
+
+
+def supplement(archive, name):
+    return json.loads((archive / "supplement" / name).read_text("utf-8"))
+
+
+READINGS = [
+    pytest.param(archive / name, reading, values, id=f"{name}-{reading}")
+    for archive in ARCHIVES
+    for name, readings in supplement(archive, "numbers").items()
+    for reading, values in readings.items()
+]
+
+
+@pytest.mark.parametrize(("file", "reading", "when_saved"), READINGS)
+def test_intervals_tests_and_predictions(file, reading, when_saved):
+    assert_allclose(read(load(file), reading), when_saved, rtol=1e-6, atol=1e-12, equal_nan=False)
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=range(1, FORMAT_VERSION + 1))
+def test_every_class_of_the_release_is_held(archive):
+    bases = supplement(archive, "classes")
+    files = [*archive.iterdir(), *(archive / "supplement").iterdir()]
+    held = set().union(*(classes_in(file) for file in files if file.suffix in (".json", ".pickle")))
+    only_bases = {base for name in held for base in bases[name]} - held
+    assert held | only_bases == set(bases)
+    assert only_bases == ABSTRACT
