@@ -14,6 +14,7 @@ import numpy as np
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.candidates import normalize
 from twophase._numerics.newton import Maximum, collapsed, invert_information, maximize
+from twophase.imputation.boundary import FLAT, Held
 from twophase.imputation.markers import Markers
 from twophase.imputation.objective import Mixture, Nodes, Objective, ObjectiveAt
 from twophase.imputation.samplers import Enumeration, Metropolis, prepare
@@ -25,7 +26,9 @@ MAX_CANDIDATE_ROWS = 50_000_000
 _ROUNDS = 25
 _SETTLED = 0.25  # the squared distance that a round moves the estimates, in standard errors
 _MAX_STEP = 10.0
-_FLAT = 1e-4
+_FINISHED = 1e-3  # a remaining step, in standardized parameters
+_FINISHING_STEPS = 8  # in a round, since its nodes, metric and baseline serve only nearby
+_FADED = 100.0  # the growth in a variance that makes a parameter suspect of running to infinity
 
 
 class Joint:
@@ -42,28 +45,36 @@ class Joint:
         outcome: CandidateLikelihood,
         markers: Markers,
         start: Floats,
+        infinite: Bools,
         ranks: Ints,
         smooth: bool,
     ) -> None:
-        """``start`` is in the model's own terms, and ``ranks`` numbers the subjects by id."""
+        """``start`` is a fit in the model's own terms, in which some parameters may be ``infinite``.
+
+        ``ranks`` numbers the subjects by id.
+        """
         self.outcome, self.markers, self.ranks = outcome, markers, ranks
         self.split = outcome.basis.shape[1]
         self.count = nodes_per_variable(markers.continuous, smooth)
         self._check_size()
         self.location = Location.standard(markers.continuous, markers.cells, len(ranks))
         self.iterations = 0
-        found, first = self._search(np.append(outcome.start(start), markers.start()))
-        self.params, at = found.params, found.at.with_own_metric()
-        flags = (found.diverging | collapsed(at.information, first))[: self.split]
+        self._held = Held.nothing()
+        found, first = self._search(np.append(outcome.start(start), markers.start()), infinite)
+        self.params, at = found.params, found.at.holding(self._held)
+        lost = collapsed(self._held.stiffened(at.information), self._held.stiffened(first))
+        flags, back = (found.diverging | lost)[: self.split], np.argsort(outcome.order)
+        held = self._held.involves(outcome.basis)
         # Of the anchored terms the completed fits can tell, and better: these are centred.
-        self.diverging: Bools = (flags & ~outcome.anchored)[np.argsort(outcome.order)]
-        values, vectors = np.linalg.eigh(at.information)
-        curved = np.abs(values) > _FLAT * flags.any()  # an infinite estimate stays where it is
-        self.converged &= bool(values[curved].min() > 0)
-        values, vectors = np.abs(values[curved]), vectors[:, curved]
+        self.diverging: Bools = (flags[back] | held) & ~outcome.anchored[back]
+        free = self._held.free(len(self.params))
+        values, vectors = np.linalg.eigh(free.T @ at.information @ free)
+        curved = np.abs(values) > FLAT * flags.any()  # an infinite estimate stays where it is
+        self.converged &= bool((values[curved] > 0).all())
+        values, vectors = np.abs(values[curved]), free @ vectors[:, curved]
         # The symmetric root does not depend on the signs that the eigenvectors happen to have.
         self._root = (vectors / np.sqrt(values)) @ vectors.T
-        self.missing_fraction = np.where(self.diverging, 0, self._missing_fraction(at.seen))
+        self.missing_fraction = np.where(self.diverging | held, 0, self._missing_fraction(at.seen))
         self._sampler: Enumeration | Metropolis = (
             Metropolis(at, self.location, ranks) if markers.continuous else Enumeration(at, ranks)
         )
@@ -71,10 +82,11 @@ class Joint:
     def _missing_fraction(self, seen: Mixture) -> Floats:
         """Estimates vary with the values that are drawn, and with the parameters behind them."""
         own, basis = slice(self.split), self.outcome.basis
-        bread = basis @ invert_information(seen.complete_information[own, own])
+        bread = basis @ self._held.invert(seen.complete_information[own, own])
         lost = bread @ seen.missing_information[own]
         between = (lost[:, own] * bread).sum(axis=1) + ((lost @ self._root) ** 2).sum(axis=1)
-        return np.asarray(between / (between + (bread * basis).sum(axis=1)))
+        total = between + (bread * basis).sum(axis=1)
+        return np.asarray(between / np.where(total > 0, total, 1.0))
 
     def _check_size(self) -> None:
         candidates = self.markers.cells * self.count**self.markers.continuous
@@ -100,11 +112,10 @@ class Joint:
             scores, placed, prepare(self.outcome, markers.values(placed.working)), log_base
         )
 
-    def _search(self, params: Floats) -> tuple[Maximum[ObjectiveAt], Floats]:
+    def _search(self, params: Floats, infinite: Bools) -> tuple[Maximum[ObjectiveAt], Floats]:
         """Alternate between maximising and moving the nodes to where each subject's weight is."""
         markers, unmeasured = self.markers, self.markers.unmeasured()
         if_hidden, first, objective = self.location, None, None
-        self.converged = False
         for number in range(_ROUNDS):
             if objective is None or markers.continuous:
                 hidden = self.nodes(unmeasured, if_hidden, params, self.count)
@@ -113,25 +124,46 @@ class Joint:
                 else:  # the same candidates, of which those that contradict a value are ruled out
                     possible = markers.agrees(hidden.placed)
                     seen = replace(hidden, log_base=np.where(possible, hidden.log_base, -np.inf))
-                objective = Objective(self.outcome, markers, seen, hidden)
+                objective = Objective(self.outcome, markers, seen, hidden, self._held)
             if number:
                 params = self._refresh(objective.seen, params)
             with np.errstate(all="ignore"):
                 begun = objective(params)
-            first = begun.seen.complete_information if first is None else first
+            if first is None:
+                first = begun.seen.complete_information
+            begun = self._hold_flat(begun, first, infinite)
+            objective = begun.objective
             found = self._maximize(begun, tol=1.0 if number else 10.0, maxiter=30)
             at, before = begun if number else found.at, if_hidden
             self.location = self.location.updated(objective.seen.scores, at.seen.weights)
             if_hidden = if_hidden.updated(objective.hidden.scores, at.hidden.weights)
             moved, params = found.params - params, found.params
             settled = abs(moved @ found.at.information @ moved) < _SETTLED
-            if number and settled and found.converged and before.is_near(if_hidden):
-                self.converged = True
+            self.converged = bool(
+                number and settled and found.converged and before.is_near(if_hidden)
+            )
+            if (self.converged or number == _ROUNDS - 1) and not _is_finished(found):
+                # To tell a slow finish from separation, which a later round will hold.
+                found = self._maximize(found.at, tol=1e-9, maxiter=_FINISHING_STEPS)
+                params = found.params
+            if self.converged and _is_finished(found):
                 break
         assert first is not None
-        if np.abs(found.remaining_step).max() > 1e-3:  # to tell a slow finish from separation
-            found = self._maximize(found.at, tol=1e-9, maxiter=60)
         return found, first
+
+    def _hold_flat(self, at: ObjectiveAt, first: Floats, infinite: Bools) -> ObjectiveAt:
+        """Hold what is flat among the parameters that began as infinite, or have faded since."""
+        own, basis = slice(self.split), self.outcome.basis
+        information = at.seen.complete_information[own, own]
+        now, before = (
+            (basis @ invert_information(self._held.stiffened(matrix)) * basis).sum(axis=1)
+            for matrix in (information, first[own, own])
+        )
+        suspects = infinite | self._held.involves(basis) | (now > _FADED * before)
+        if not suspects.any():
+            return at
+        self._held = Held.flat_among(basis, suspects, information)
+        return at.holding(self._held)
 
     def _refresh(self, nodes: Nodes, params: Floats) -> Floats:
         own, theirs = np.split(params, [self.split])
@@ -157,3 +189,7 @@ class Joint:
     def draw_given(self, own: Floats, theirs: Floats, rng: np.random.Generator) -> Draw:
         """Draw the variables at given parameters of the outcome and of the markers."""
         return self._sampler.draw(own, theirs, rng)
+
+
+def _is_finished(found: Maximum[ObjectiveAt]) -> bool:
+    return bool(np.abs(found.remaining_step).max() <= _FINISHED)

@@ -198,7 +198,7 @@ class MultipleImputation(Model):
         factors = [f for own in likelihood.formulas for term in own.parsed.terms for f in term]
         smooth = all(is_smooth(variable, factors) for variable in cohort.variables)
         markers = Markers(cohort.variables, self.predictors.values)
-        return Joint(likelihood, markers, start.params, cohort.ranks, smooth)
+        return Joint(likelihood, markers, start.params, start.diverging, cohort.ranks, smooth)
 
     def rebuild(self, data: pd.DataFrame | None = None, **changes: Any) -> Self:
         """Return the same model on other data, or with other arguments, such as ``design=``."""

@@ -9,7 +9,7 @@ the *anchored* parameters: those of the outcome that multiply no imputed variabl
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +23,7 @@ from twophase._numerics.candidates import (
     missing_information,
     normalize,
 )
-from twophase._numerics.newton import invert_information, solve_information
+from twophase.imputation.boundary import Held
 from twophase.imputation.markers import Markers, Placed
 from twophase.models.candidates import CandidateLikelihood
 
@@ -71,6 +71,7 @@ class Objective:
     markers: Markers
     seen: Nodes
     hidden: Nodes
+    held: Held = field(default_factory=Held.nothing)
 
     def __call__(self, params: Floats, metric: Floats | None = None) -> ObjectiveAt:
         """Evaluate it. By default the ``metric`` is this point's own."""
@@ -109,7 +110,10 @@ class ObjectiveAt:
         before = (len(params) - markers.size, 0)
         self._precision, tilt = np.pad(markers.precision, before), np.pad(markers.tilt, before)
         self._slopes, own = hidden.information[anchored], hidden.score[anchored]
-        self.metric = invert_information(self._slopes[:, anchored]) if metric is None else metric
+        if metric is None:
+            held = objective.held.within(objective.outcome.anchored)
+            metric = held.invert(self._slopes[:, anchored])
+        self.metric = metric
         penalty = own @ self.metric @ own + self._precision @ params**2
         self.value = float(seen.value - hidden.value + tilt @ params - penalty / 2)
         self.score = seen.score - hidden.score + own @ self.metric @ self._slopes
@@ -123,8 +127,9 @@ class ObjectiveAt:
 
     def step(self) -> Floats:
         """Return Newton's step."""
-        return solve_information(self.information, self.score)
+        return self.objective.held.solve(self.information, self.score)
 
-    def with_own_metric(self) -> ObjectiveAt:
-        """Return the same point, under the metric that holds here."""
-        return ObjectiveAt(self.objective, self.params, self.seen, self.hidden, None)
+    def holding(self, held: Held) -> ObjectiveAt:
+        """Return the same point with these directions held, under the metric that applies here."""
+        objective = replace(self.objective, held=held)
+        return ObjectiveAt(objective, self.params, self.seen, self.hidden, None)

@@ -132,6 +132,8 @@ class MarginalizedCandidates(CandidateLikelihood):
         counts = np.bincount(index[0], minlength=len(candidates.likelihood.weights))
         likelihood = _among(candidates.likelihood, counts > 0, counts)
         found = estimate(likelihood, draw.params, level=self.model.grid_level)
+        if found.diverging.sum() > 1:  # centring may have spread a separation to the intercept
+            return super().refit(draw, cov_type)
         covariance = found.covariance
         if cov_type == "robust":
             covariance = (found.influence.T * likelihood.weights) @ found.influence
