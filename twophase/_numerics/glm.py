@@ -13,6 +13,7 @@ from twophase._numerics.arrays import Floats
 from twophase._numerics.newton import solve_information
 
 _BLOCK_CELLS = 2**16  # keeps a block of the weighted covariates in the cache
+_MAX_HALVINGS = 20
 
 
 def weighted_gram(x: Floats, weights: Floats) -> Floats:
@@ -91,6 +92,16 @@ class QuasiLikelihood:
         """Evaluate at some coefficients."""
         return QuasiLikelihoodAt(self, beta)
 
+    def possible_step(self, beta: Floats, step: Floats) -> Floats:
+        """Return a step from ``beta``, halved until it gives no row an impossible mean."""
+        if is_logistic(self.family) or is_linear(self.family) or is_log_linear(self.family):
+            return step
+        with np.errstate(all="ignore"):
+            steps = (step / 2**halvings for halvings in range(_MAX_HALVINGS))
+            return next(
+                (s for s in steps if np.isfinite(self(beta + s).value)), np.zeros_like(step)
+            )
+
     @cached_property
     def gram(self) -> Floats:
         """The sum of w x x', which is a linear model's information at any coefficients."""
@@ -124,6 +135,18 @@ class QuasiLikelihoodAt:
         if self._expected is self._observed:
             return self.information
         return weighted_gram(self.likelihood.x, self._expected * self.likelihood.weights)
+
+    def curvatures(self) -> tuple[Floats, Floats]:
+        """Return each row's expected curvature in eta, and minus its score's expected second derivative."""
+        family, second = self.likelihood.family, self._expected
+        if is_logistic(family):
+            return second, -second * np.tanh(self.eta / 2)
+        if is_linear(family) or is_log_linear(family):
+            return second, second * is_log_linear(family)
+        link = family.link
+        mean = link.inverse(self.eta)
+        bend = 3 * link.inverse_deriv2(self.eta) - 2 * second * family.variance.deriv(mean)
+        return second, bend * link.inverse_deriv(self.eta) / family.variance(mean)
 
     def step(self) -> Floats:
         """Return Newton's step."""

@@ -15,7 +15,8 @@ from functools import cached_property
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.arrays import Floats
+from twophase._numerics.intervals import Intervals
 from twophase._numerics.newton import solve_information
 from twophase._numerics.risk_sets import RiskSets
 
@@ -33,6 +34,10 @@ class PartialLikelihood:
     risk_weights : each row's weight in the risk sets of its follow-up.
     event_weights : each event's weight; by default its row's ``risk_weights``.
     own_weights : each event's weight in its own risk set, where that is not ``risk_weights``.
+    alone : whether an event has that weight in its own term alone, and not in those of tied events.
+        The tied terms then share the extra weight, so that it fades however coarse the times are.
+    linked : whether an event's derivatives take its extra weight to scale with its event weight.
+    intervals : the events for which each row is at risk, where those are not the risk sets' own.
     """
 
     def __init__(
@@ -45,13 +50,19 @@ class PartialLikelihood:
         offset: Floats | None = None,
         event_weights: Floats | None = None,
         own_weights: Floats | None = None,
+        alone: bool = False,
+        linked: bool = False,
+        intervals: Intervals | None = None,
     ) -> None:
+        self.alone, self.linked = alone, linked
+        self.intervals = intervals or risk_sets.event_intervals
         self.risk_sets, self.x, self.offset, self.risk_weights = risk_sets, x, offset, risk_weights
         events = risk_sets.events
         ordinary = risk_weights[events]
         self.event_weights = ordinary if event_weights is None else event_weights
         self.own_weights = ordinary if own_weights is None else own_weights
         self.extra_weights = None if own_weights is None else own_weights - ordinary
+        self.tied_weights = ordinary if alone else self.own_weights
         weights = np.zeros(len(risk_weights))
         weights[events] = self.event_weights
         self.event_total = x @ weights
@@ -73,9 +84,21 @@ class PartialLikelihood:
                 before = present.cumsum() - present
                 self.fractions = self.shares * (before - before[ties.starts].repeat(ties.sizes))
 
-    def tie_means(self, per_event: Floats) -> Floats:
+    @cached_property
+    def event_x(self) -> Floats:
+        """The events' covariates."""
+        return self.x.take(self.risk_sets.events, -1)
+
+    def in_own_terms(self, per_event: Floats) -> Floats:
+        """Add up a value per event over the terms that hold its own weight. This may overwrite it."""
+        sets = self.risk_sets
+        if self.alone:
+            return self.tie_means(per_event, overwrite=True)
+        return sets.spread(sets.sum_events(per_event))
+
+    def tie_means(self, per_event: Floats, *, overwrite: bool = False) -> Floats:
         """Return a copy in which tied events share the mean of their values."""
-        means = per_event.copy()
+        means = per_event if overwrite else per_event.copy()
         if self.risk_sets.has_ties:
             ties = self.risk_sets.ties
             means[..., ties.events] = ties.totals(per_event[..., ties.events] * self.shares)
@@ -105,7 +128,7 @@ class PartialLikelihoodAt:
     def __init__(self, likelihood: PartialLikelihood, beta: Floats) -> None:
         self.likelihood = likelihood
         self.sets = likelihood.risk_sets
-        self.intervals = self.sets.event_intervals
+        self.intervals = likelihood.intervals
         eta = beta @ likelihood.x
         if likelihood.offset is not None:
             eta += likelihood.offset
@@ -120,7 +143,7 @@ class PartialLikelihoodAt:
         self.exact = self.intervals.needs_exact(totals)
         if self.exact:
             totals = self.intervals.totals(weighted, exact=True)
-        self._correct_for_ties(totals, None)
+        self._correct_for_events(totals, None)
         totals[likelihood.absent] = 1.0
         self.totals = totals
         self.jumps = likelihood.mean_weights / totals
@@ -134,20 +157,18 @@ class PartialLikelihoodAt:
             self.value, self.score = -np.inf, np.full(len(beta), np.nan)
             self.means = np.full((len(beta), len(totals)), np.nan)
 
-    def _correct_for_ties(self, sums: Floats, x: Floats | None) -> None:
-        """Turn sums of exp(eta), or x exp(eta), over the rows at risk into each event's own."""
-        likelihood, sets = self.likelihood, self.sets
-
-        def terms(rows: Ints, weights: Floats) -> Floats:
-            risks = self.relative_risk[rows] * weights
-            return risks if x is None else x.take(rows, -1) * risks
-
+    def _correct_for_events(self, sums: Floats, block: slice | None) -> None:
+        """Turn sums of exp(eta), or of some covariates times it, into each event's own."""
+        likelihood = self.likelihood
         if likelihood.extra_weights is not None:
-            sums += sets.spread(sets.sum_events(terms(sets.events, likelihood.extra_weights)))
+            x = 1.0 if block is None else likelihood.event_x[block]
+            sums += likelihood.in_own_terms(x * self._extra_risks)
         if likelihood.fractions is not None:
-            ties = sets.ties
-            tied = ties.totals(terms(ties.rows, likelihood.own_weights[ties.events]))
-            sums[..., ties.events] -= likelihood.fractions * tied
+            ties = self.sets.ties
+            tied = self.relative_risk[ties.rows] * likelihood.tied_weights[ties.events]
+            if block is not None:
+                tied = likelihood.x[block].take(ties.rows, -1) * tied
+            sums[..., ties.events] -= likelihood.fractions * ties.totals(tied)
 
     def _means(self, weighted: Floats) -> Floats:
         """Return the mean of the covariates in each event's risk set: p-by-D."""
@@ -155,7 +176,7 @@ class PartialLikelihoodAt:
         means = np.empty((len(x), len(self.totals)))
         for block in _blocks(*x.shape):
             sums = self.intervals.totals(x[block] * weighted, exact=self.exact)
-            self._correct_for_ties(sums, x[block])
+            self._correct_for_events(sums, block)
             np.divide(sums, self.totals, out=means[block])
         return means
 
@@ -172,16 +193,29 @@ class PartialLikelihoodAt:
         assert fractions is not None
         return ties.totals(per_event.take(ties.events, -1) * fractions)
 
+    def _integrate_own(self, per_event: Floats) -> Floats:
+        """Sum a value per event over the terms in which each event has its extra weight."""
+        likelihood = self.likelihood
+        sums = likelihood.in_own_terms(per_event.copy())
+        if likelihood.fractions is not None and not likelihood.alone:
+            sums[..., self.sets.ties.events] -= self._tie_discount(per_event)
+        return sums
+
+    def _through_own_weights(self, sums: Floats) -> Floats:
+        """Turn ``_integrate_own`` of a statistic's terms into their part in each event's derivative."""
+        return sums * self._extra_risks / self.likelihood.event_weights
+
+    @cached_property
+    def _extra_risks(self) -> Floats:
+        return self.relative_risk.take(self.sets.events) * self.likelihood.extra_weights
+
     def exposure(self, jumps: Floats) -> Floats:
         """Return each row's weighted expected number of events, given a hazard jump per event."""
         likelihood, sets = self.likelihood, self.sets
         exposure = self.integrate(jumps)
         exposure *= likelihood.risk_weights
         if likelihood.extra_weights is not None:
-            own = sets.spread(sets.sum_events(jumps))
-            if likelihood.fractions is not None:
-                own[sets.ties.events] -= self._tie_discount(jumps)
-            exposure[sets.events] += likelihood.extra_weights * own
+            exposure[sets.events] += likelihood.extra_weights * self._integrate_own(jumps)
         exposure *= self.relative_risk
         return exposure
 
@@ -219,16 +253,25 @@ class PartialLikelihoodAt:
             sums = self.integrate(self.means[block] * jumps)
             sums -= x[block] * hazard
             np.multiply(sums, self.relative_risk, out=at_risk[block])
-        return self.schoenfeld() if emphasis is None else self.schoenfeld() * emphasis, at_risk
+        at_event = self.schoenfeld() if emphasis is None else self.schoenfeld() * emphasis
+        if self.likelihood.linked:
+            own = self._integrate_own(self.means * jumps)
+            own -= self.likelihood.event_x * self._integrate_own(jumps)
+            at_event += self._through_own_weights(own)
+        return at_event, at_risk
 
     def hazard_parts(self, covered: Floats) -> tuple[Floats, Floats]:
         """Return the same derivatives, at fixed coefficients, of m sums of hazard jumps.
 
         ``covered`` is m-by-D, and is 1 where the event's slot is in the sum.
         """
-        at_risk = self.integrate(covered * (self.jumps / self.totals))
+        terms = covered * (self.jumps / self.totals)
+        at_risk = self.integrate(terms)
         at_risk *= -self.relative_risk
-        return covered * self.likelihood.tie_means(1 / self.totals), at_risk
+        at_event = covered * self.likelihood.tie_means(1 / self.totals)
+        if self.likelihood.linked:
+            at_event -= self._through_own_weights(self._integrate_own(terms))
+        return at_event, at_risk
 
 
 def _blocks(count: int, length: int, fewest: int = 1) -> list[slice]:

@@ -1,0 +1,150 @@
+"""The small-sample corrections of any weighted estimator: leverage, and the bias that sampling adds.
+
+With U_j a subject's unweighted score, I_j minus its derivative, I = sum w_j I_j and d_j = I^-1 U_j,
+
+    h_j = w_j d_j' I_j d_j / d_j' U_j
+
+is the subject's leverage, which for one row a subject is tr(I^-1 w_j I_j). The bias is removed by one
+Newton step on the objective less tr(I^-1 J) / 2, where J is the phase-two variance of the score. That
+is Kosmidis and Lunardon's empirical penalty on phase two alone, so it is zero in a census.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.newton import solve_information
+
+MOST_LEVERAGE = 0.95
+TINY = 1e-100  # keeps 0 / 0 at 0, and its square is still a number
+
+
+def quadratic_forms(x: Floats, matrix: Floats) -> Floats:
+    """Return x' matrix x for each column of x."""
+    return np.einsum("ij,ij->j", x, matrix @ x)
+
+
+class Curvature(Protocol):
+    """The subjects' unweighted informations I_j. ``directions`` has a row for each subject."""
+
+    def along(self, directions: Floats) -> Floats:
+        """Return each subject's v_j' I_j v_j."""
+
+    def times(self, directions: Floats) -> Floats:
+        """Return the sum of I_j v_j."""
+
+    def slope(self, covariance: Floats) -> Floats:
+        """Return the gradient of tr(covariance I) in the parameters."""
+
+
+@dataclass(frozen=True)
+class RowCurvature:
+    """An information that is a sum of c x x' over the columns of a p-by-m array.
+
+    Attributes
+    ----------
+    second : each c, unweighted.
+    third : the derivative of each weighted c in its linear predictor.
+    subjects : each column's subject; None if the columns are the subjects, in order.
+    """
+
+    x: Floats
+    second: Floats
+    third: Floats
+    subjects: Ints | None = None
+
+    def _project(self, directions: Floats) -> Floats:
+        own = directions.T if self.subjects is None else directions.T.take(self.subjects, axis=1)
+        return np.einsum("ij,ij->j", self.x, own)
+
+    def along(self, directions: Floats) -> Floats:
+        """Return each subject's v_j' I_j v_j."""
+        terms = self._project(directions)
+        terms *= terms * self.second
+        if self.subjects is None:
+            return terms
+        return np.asarray(np.bincount(self.subjects, terms, len(directions)))
+
+    def times(self, directions: Floats) -> Floats:
+        """Return the sum of I_j v_j."""
+        return self.x @ (self.second * self._project(directions))
+
+    def slope(self, covariance: Floats) -> Floats:
+        """Return the gradient of tr(covariance I) in the parameters."""
+        return self.x @ (self.third * quadratic_forms(self.x, covariance))
+
+
+class DifferencedCurvature:
+    """The same from any function that gives the subjects' n-by-p scores at a step from the estimate.
+
+    It takes 3 p evaluations: first differences for ``along`` and ``times``, and second ones for
+    ``slope``. It moves only in the directions in which the estimate has a variance.
+    """
+
+    _STEP = 0.02  # in standard errors
+    _FLAT = 1e-12
+
+    def __init__(
+        self,
+        scores_at: Callable[[Floats], Floats],
+        scores: Floats,
+        weights: Floats,
+        inverse: Floats,
+    ) -> None:
+        self._scores_at, self._weights, self._total = scores_at, weights, weights @ scores
+        scale = np.sqrt(inverse.diagonal()) + TINY
+        sizes, turns = np.linalg.eigh(inverse / np.outer(scale, scale))
+        roots, turns = np.sqrt(sizes[sizes > self._FLAT]), turns[:, sizes > self._FLAT]
+        self._axes = scale[:, None] * turns * roots
+        self._coordinates = (turns / roots).T * (inverse.diagonal() > 0) / scale
+        self._slopes = np.array([scores - scores_at(self._STEP * axis) for axis in self._axes.T])
+        self._slopes /= self._STEP
+
+    def _apply(self, directions: Floats) -> Floats:
+        return np.einsum("kj,kjp->jp", self._coordinates @ directions.T, self._slopes)
+
+    def along(self, directions: Floats) -> Floats:
+        """Return each subject's v_j' I_j v_j."""
+        return np.asarray(np.vecdot(self._apply(directions), directions))
+
+    def times(self, directions: Floats) -> Floats:
+        """Return the sum of I_j v_j."""
+        return self._apply(directions).sum(axis=0)
+
+    def slope(self, covariance: Floats) -> Floats:
+        """Return the gradient of tr(covariance I) in the parameters."""
+        sizes, turns = np.linalg.eigh(self._coordinates @ covariance @ self._coordinates.T)
+        total = np.zeros(len(covariance))
+        for size, step in zip(sizes, self._STEP * (self._axes @ turns).T, strict=True):
+            both = self._weights @ (self._scores_at(step) + self._scores_at(-step))
+            total += size * (2 * self._total - both)
+        return total / self._STEP**2
+
+
+def inflated_influence(
+    scores: Floats, inverse: Floats, curvature: Curvature, weights: Floats
+) -> tuple[Floats, Floats]:
+    """Return the influence values of unweighted n-by-p scores over sqrt(1 - h), and that factor."""
+    influence = (inverse @ scores.T).T
+    leverage = weights * curvature.along(influence)
+    leverage /= np.einsum("ij,ij->j", scores.T, influence.T) + TINY
+    inflation = 1 / np.sqrt(1 - leverage.clip(0.0, MOST_LEVERAGE))
+    influence *= inflation[:, None]
+    return influence, inflation
+
+
+def bias_step(
+    influence: Floats, inverse: Floats, curvature: Curvature, phase_two: Callable[[Floats], Floats]
+) -> Floats:
+    """Return what to add to an estimate, given its inverse information and its design's variance."""
+    spread = phase_two(influence)
+    covariance = influence.T @ spread
+    step = inverse @ (curvature.times(spread) + curvature.slope(covariance) / 2)
+    # The expansion behind the step fails where it exceeds a standard error for each parameter.
+    length = step @ solve_information(covariance + inverse, step)
+    return step * np.sqrt(len(step) / length) if length > len(step) else step

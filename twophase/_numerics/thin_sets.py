@@ -1,0 +1,137 @@
+"""What a subject's large share of its risk sets does to a weighted partial likelihood.
+
+The score is a sum over pairs of an event k and a member j of its risk set,
+
+    sum e_k w_j r_j (x_k - x_j) / S_k,
+
+with r the relative risks and S_k the weighted total of r. Let a be the weight that a subject would
+have as a non-case. The sum has mean zero if, in each pair's denominator, both count with a, since
+the two could then change places. The event does so already. A member's term must be multiplied by
+f_j = 1 / (1 + (a_j - w_j) r_j / S_k), which differs from 1 for the later cases above all.
+
+Each subject's r_j / S_k is averaged over its risk sets, so that nothing is done pair by pair.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.partial_likelihood import PartialLikelihoodAt
+from twophase._numerics.small_sample import MOST_LEVERAGE, TINY, RowCurvature
+
+# Half of the pairs' correction is made in a risk set of this effective size. In large sets only an
+# outlier has a large share, and there the correction would trade the median's bias for the mean's.
+_THIN = 20.0
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class CoxCurvature(RowCurvature):
+    """Takes a subject's covariates less their risk sets' means as constant over its follow-up."""
+
+    expected: Floats | float = 0.0
+    per_event: Floats | float = 0.0
+
+    def times(self, directions: Floats) -> Floats:
+        """Return the sum of I_j v_j, where the means move with the coefficients too."""
+        return super().times(directions) - np.dot(self.per_event, np.dot(self.expected, directions))
+
+
+class Shares:
+    """The subjects' shares of the risk sets of others' events, at a point of a likelihood.
+
+    Attributes
+    ----------
+    expected : each subject's unweighted expected number of events.
+    served : the sum of each subject's shares.
+    stretch : 1 / (1 - its typical share), which turns its linearised effect into the jackknife's.
+    own : each event's share of its own risk set.
+    """
+
+    def __init__(self, at: PartialLikelihoodAt, subjects: Ints, count: int) -> None:
+        """``subjects`` numbers each row's subject, of ``count``."""
+        self.at, self.subjects, self.count = at, subjects, count
+        likelihood, events = at.likelihood, at.sets.events
+        inverse = likelihood.tie_means(1 / at.totals)
+        self._jumps = likelihood.event_weights * inverse
+        self._own_risks = at.relative_risk[events]
+        self._risks = likelihood.risk_weights * at.relative_risk
+        self.own = np.minimum(likelihood.own_weights * self._own_risks * inverse, 1.0)
+
+        per_event = np.array([self._jumps, self._jumps * inverse])
+        sums = at.intervals.integrals(per_event, exact=at.intervals.needs_exact(at.totals**2))
+        self.expected = self._sum(at.relative_risk * sums[0])
+        whole = sums[0].take(events)
+        others = whole - self._jumps
+        real = others > _ROUNDING * whole
+        sums[0][events] = others * real
+        sums[1][events] = np.maximum(sums[1].take(events) - per_event[1], 0.0) * real
+        sums *= self._risks
+        self._served, self._squares = sums[0], sums[1] * at.relative_risk
+        self.served = self._sum(self._served)
+        self._typical = self._average(likelihood.risk_weights * self._squares)
+        self.stretch = 1 / (1 - np.minimum(self._typical, MOST_LEVERAGE))
+
+    def _sum(self, by_row: Floats) -> Floats:
+        return np.asarray(np.bincount(self.subjects, by_row, self.count))
+
+    def _average(self, by_row: Floats) -> Floats:
+        return self._sum(by_row) / (self.served + TINY)
+
+    @cached_property
+    def event_subjects(self) -> Ints:
+        """Each event's subject."""
+        return self.subjects[self.at.sets.events]
+
+    def event_factors(self, members: Floats, partners: Floats | float = 1.0) -> Floats:
+        """Return the factor on each event's part of a statistic, given each subject's as a member.
+
+        Half of the event's own share is left out, since the members' terms hold half of the pair's
+        variance. The last term takes the event's own risk set back out of its part as a member.
+        """
+        events = self.at.sets.events
+        as_member = members[self.event_subjects] * self._risks[events] * self._jumps
+        return partners * (1 - self.own / 2) + as_member / self.at.likelihood.event_weights
+
+    def curvature(self, risk_parts: Floats, weights: Floats) -> CoxCurvature:
+        """Return the subjects' informations, given their p-by-n parts of the score as members."""
+        at, second = self.at, 1 / (self.expected + TINY)
+        per_event = at.information / at.likelihood.total_weight
+        return CoxCurvature(
+            risk_parts, second, -weights * second**2, None, self.expected, per_event
+        )
+
+    def balance(self, as_non_case: Floats) -> Balance:
+        """Return the pairs' correction, given each row's weight a."""
+        at, likelihood, events = self.at, self.at.likelihood, self.at.sets.events
+        weights, own = likelihood.risk_weights, likelihood.own_weights
+        sizes, squares = at.intervals.totals(np.array([weights, weights**2]))
+        ordinary = weights[events]
+        effective = (sizes + own - ordinary) ** 2 / (squares + own**2 - ordinary**2)
+        thin = self._jumps / (1 + (effective / _THIN) ** 2)
+        thinness = at.intervals.integrals(thin, exact=at.exact)
+        thinness[events] -= thin
+        excess = self._average((as_non_case - weights) * self._squares)
+        lost = self._average(self._risks * thinness).clip(0.0, 1.0)
+        lost *= 1 - 1 / np.maximum(1 + excess, 1 - MOST_LEVERAGE)
+
+        by_row = lost[self.subjects]
+        terms = np.array([by_row * self._risks, self._risks])
+        removed, others = at.intervals.totals(terms, exact=at.exact) - terms.take(events, axis=1)
+        by_row *= self._served
+        by_row[events] -= removed * self._jumps
+        partners = 1 - removed / (np.maximum(others, 0.0) + 1e-6 * at.totals)
+        return Balance(likelihood.x @ by_row, 1 - lost, partners)
+
+
+@dataclass(frozen=True)
+class Balance:
+    """What the pairs' correction adds to the ``score``; each subject's f, and each risk set's mean."""
+
+    score: Floats
+    members: Floats
+    partners: Floats
