@@ -19,8 +19,8 @@ def wilms(wilms):
     return wilms.assign(worked=wilms["id"] % np.where(wilms["event"], 4, 20) != 0)
 
 
-def cox(data, design, *arguments, **options):
-    return tp.CoxPH.from_formula(COX, data, design).fit(*arguments, **options)
+def cox(data, design, *arguments, estimator="weighted", **options):
+    return tp.CoxPH.from_formula(COX, data, design, estimator=estimator).fit(*arguments, **options)
 
 
 def risk(data):
@@ -54,12 +54,14 @@ def adjusted(name, steps, data):
 @pytest.mark.usefixtures("surveys_residuals")
 def test_calibration_matches_survey(wilms):
     data, design = measured(wilms)
-    assert_matches_r(cox(data, design.calibrate(AUXILIARIES, data)), "calibrated", errors=2e-4)
+    assert_matches_r(
+        cox(data, design.calibrate(AUXILIARIES, data), estimator="ipw"), "calibrated", errors=2e-4
+    )
 
 
 def test_the_default_errors_stay_near_surveys(wilms):
     data, design = measured(wilms)
-    fit = cox(data, design.calibrate(AUXILIARIES, data))
+    fit = cox(data, design.calibrate(AUXILIARIES, data), estimator="ipw")
     assert_matches_r(fit, "calibrated", errors=0.03)
 
 
@@ -83,10 +85,10 @@ def test_nonresponse_matches_survey(wilms):
     data, design = measured(wilms)
     data["unfavorable"] = data["unfavorable"].where(data["worked"])
     design = design.adjust_for_nonresponse(data, observed=data["unfavorable"].notna())
-    fit = cox(data, design)
+    fit = cox(data, design, estimator="ipw")
     assert_matches_r(fit, "failed")
     smaller = tp.Stratified(data, design.sampled, ["event", "local_unfavorable"])
-    assert_same(fit, cox(data, smaller))
+    assert_same(fit, cox(data, smaller, estimator="ipw"))
     assert_allclose(design.probabilities, smaller.probabilities)
     assert "missing at random, given local_unfavorable, event" in fit.notes[0]
 

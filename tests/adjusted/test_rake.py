@@ -21,15 +21,17 @@ def raked(data, design, formula=COX, impute=IMPUTE, **options):
 @pytest.mark.usefixtures("surveys_residuals")
 def test_matches_survey(wilms):
     data, design = measured(wilms)
-    assert_matches_r(raked(data, design), "raked", errors=2e-4)
-    fit = tp.GLM.from_formula(f"event ~ {TERMS}", data, design, family="binomial").fit()
+    assert_matches_r(raked(data, design, estimator="ipw"), "raked", errors=2e-4)
+    fit = tp.GLM.from_formula(
+        f"event ~ {TERMS}", data, design, family="binomial", estimator="ipw"
+    ).fit()
     assert_matches_r(tp.rake(fit, impute=IMPUTE), "raked_logistic", errors=2e-4)
 
 
 @pytest.mark.usefixtures("surveys_residuals")
 def test_a_small_sample_is_raked_together(wilms, monkeypatch):
     monkeypatch.setattr("twophase.imputation.raking._SUBJECTS_PER_AUXILIARY", 100)
-    assert_matches_r(raked(*measured(wilms)), "raked_together", errors=2e-4)
+    assert_matches_r(raked(*measured(wilms), estimator="ipw"), "raked_together", errors=2e-4)
 
 
 def test_a_category_that_no_sampled_control_has(wilms):
@@ -216,7 +218,7 @@ def test_fits_that_cannot_be_raked(wilms):
     data, design = measured(wilms)
     with pytest.raises(ValueError, match="needs the whole cohort"):
         raked(data.dropna(), design)
-    with pytest.raises(ValueError, match="estimator='ipw'"):
+    with pytest.raises(ValueError, match="estimator='weighted'"):
         raked(data, design, estimator="borgan-ii")
     with pytest.raises(ValueError, match="design="):
         raked(wilms, None)

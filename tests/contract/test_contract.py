@@ -89,7 +89,9 @@ def test_wald_tests(fit):
     expected = fit.params[pair] @ np.linalg.solve(
         fit.cov_params().loc[pair, pair], fit.params[pair]
     )
-    expected /= 2 if fit.use_t else 1
+    if fit.use_t:  # an F test, with Hotelling's factor
+        rows = np.eye(len(fit.params))[fit.params.index.get_indexer(pair)]
+        expected *= fit.degrees.hotelling(rows)[1] / 2
     assert_allclose(fit.wald_test("C(group)[T.b] = 0, C(group)[T.c] = 0").statistic, expected)
     table = fit.wald_test_terms().table
     assert_allclose(table.loc["C(group)", "statistic"], expected)

@@ -31,7 +31,7 @@ def known_weights(data):
 )
 def test_ties_entry_strata_offsets_and_weights(r):
     design = known_weights(DATA) if r["weighted"] else None
-    model = tp.CoxPH.from_formula(r["formula"], DATA, design, ties=r["ties"])
+    model = tp.CoxPH.from_formula(r["formula"], DATA, design, ties=r["ties"], estimator="ipw")
     fit = model.fit()
     close(fit.params, r["params"])
     close(model.fit("robust").bse, r["robust"])
@@ -58,7 +58,7 @@ def test_time_varying_effect(declared_on):
     rows = split_rows(DATA, [4, 8])
     design = known_weights(DATA if declared_on == "subjects" else rows)
     formula = "Surv(entry, time, event) ~ x + z + x:I(period - 1)"
-    fit = tp.CoxPH.from_formula(formula, rows, design).fit()
+    fit = tp.CoxPH.from_formula(formula, rows, design, estimator="ipw").fit()
     close(fit.params, R["varying"]["params"])
     close(fit.bse, R["varying"]["robust"])
 

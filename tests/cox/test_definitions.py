@@ -57,7 +57,7 @@ def test_influence_is_the_derivative_in_a_weight(ties):
 
     def estimates(weights):
         design = tp.Bernoulli(data, data["id"] > 0, pd.Series(1 / weights, data.index))
-        result = fit(DELAYED, data, design, ties=ties)
+        result = fit(DELAYED, data, design, ties=ties, estimator="ipw")
         return result, result.absolute_risk(NEW, 9, start=2)
 
     def values(weights):
@@ -83,14 +83,15 @@ def test_score_and_hessian_are_the_derivatives(estimator):
 @pytest.mark.parametrize("estimator", NAMED)
 def test_a_subcohort_of_everyone_is_the_full_cohort(estimator):
     design = tp.CaseCohort(DATA, "event", DATA["id"] > 0)
-    named = fit(DELAYED, DATA, design, estimator=estimator, ties="breslow")
-    full = fit(DELAYED, DATA, ties="breslow")
+    formula = DELAYED.replace(" + strata(s)", "") if estimator == "prentice" else DELAYED
+    named = fit(formula, DATA, design, estimator=estimator, ties="breslow")
+    full = fit(formula, DATA, ties="breslow")
     assert_allclose(named.bse, full.bse)
     assert_allclose(named.absolute_risk(NEW, [5, 9], 1), full.absolute_risk(NEW, [5, 9], 1))
 
 
 def test_sampling_everyone_is_no_design_with_robust_errors():
-    sampled = fit(DELAYED, DATA, tp.Stratified(DATA, DATA["id"] > 0, "s"))
+    sampled = fit(DELAYED, DATA, tp.Stratified(DATA, DATA["id"] > 0, "s"), estimator="ipw")
     robust = fit(DELAYED, DATA, cov_type="robust")
     assert_allclose(sampled.cov_params(), robust.cov_params())
     assert_allclose(sampled.absolute_risk(NEW, 9, 1), robust.absolute_risk(NEW, 9, 1))
@@ -184,8 +185,10 @@ def test_bootstrap_agrees_with_the_design_variance(wilms, estimator):
 
 def test_subset_keeps_the_whole_design_in_the_variance(wilms):
     design = tp.CaseCohort(wilms, "event", "subcohort")
-    part = fit("Surv(time, event) ~ age", wilms, design, subset=wilms["study"] == 3)
-    both = fit("Surv(time, event) ~ age:C(study) + strata(study)", wilms, design)
+    part = fit(
+        "Surv(time, event) ~ age", wilms, design, subset=wilms["study"] == 3, estimator="ipw"
+    )
+    both = fit("Surv(time, event) ~ age:C(study) + strata(study)", wilms, design, estimator="ipw")
     assert_allclose([part.params["age"], part.bse["age"]], [both.params.iloc[0], both.bse.iloc[0]])
 
 
@@ -230,12 +233,12 @@ def test_thin_strata_under_weights_are_reported():
     formula = "Surv(time, event) ~ marker + strata(clinic)"
     thin = cohort.assign(clinic=cohort["id"] % 200)
     with pytest.warns(tp.WeightWarning, match="overstates"):
-        fit = tp.CoxPH.from_formula(formula, thin, design).fit()
+        fit = tp.CoxPH.from_formula(formula, thin, design, estimator="ipw").fit()
     assert "overstates" in str(fit.summary())
-    assert not tp.CoxPH.from_formula(formula, thin, design, estimator="prentice").fit().notes
-    assert (
-        not tp.CoxPH.from_formula(formula, thin.assign(clinic=cohort["id"] % 8), design).fit().notes
-    )
+    for estimator in ("weighted", "prentice", "borgan-iii"):
+        assert not tp.CoxPH.from_formula(formula, thin, design, estimator=estimator).fit().notes
+    few = thin.assign(clinic=cohort["id"] % 8)
+    assert not tp.CoxPH.from_formula(formula, few, design, estimator="ipw").fit().notes
 
 
 def test_a_large_fit_reorders_its_influence_in_place_to_the_same_result(monkeypatch):

@@ -40,18 +40,18 @@ def logistic(data, design, terms="x + z", family="binomial", **options):
     return tp.GLM.from_formula(f"event ~ {terms}", data, design, family=family, **options).fit()
 
 
-def every_measure(data, design, at=6, entry="entry"):
+def every_measure(data, design, at=6, entry="entry", estimator="weighted"):
     """Return the estimates and errors of every function that takes columns."""
     shared = {"design": design, "entry": entry, **SURVIVAL}
     curve = tp.roc(data, score="x", at=at, **shared)
-    calibration = tp.calibration(data, risk="risk", at=at, **shared)
+    calibration = tp.calibration(data, risk="risk", at=at, estimator=estimator, **shared)
     table = tp.baseline_table(data, ["x", "group"], design, by="event").to_frame()
     measures = [
         tp.concordance(data, score="x", **shared),
         tp.concordance(data, score="x", method="uno", horizon=at, strata="group", **shared),
         tp.brier_score(data, risk="risk", at=at, censoring="~ z", **shared),
         tp.integrated_brier_score(data, risk=["other", "risk"], at=[at / 2, at], **shared),
-        tp.calibration_slope(data, score="x", **shared),
+        tp.calibration_slope(data, score="x", estimator=estimator, **shared),
         tp.decision_curve(data, risk="risk", at=at, **shared).net_benefit(0.3),
         tp.roc(data, "event", ["x", "z"], design, adjust="group").auc,
         tp.added_value("other", "risk", at, data=data, are_risks=True, **shared)[

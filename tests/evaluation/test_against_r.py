@@ -104,10 +104,12 @@ def test_binary_outcome(data):
 
 
 def test_calibration_and_means_under_a_design(data, design):
-    curve = tp.calibration(data, outcome="event", risk="risk", design=design)
+    curve = tp.calibration(data, outcome="event", risk="risk", design=design, estimator="ipw")
     check(curve.slope, R["design_slope"], 1e-3)
     check(curve.intercept, R["design_intercept"], 1e-3)
-    slope = tp.calibration_slope(data, outcome="event", score=logit(data["risk"]), design=design)
+    slope = tp.calibration_slope(
+        data, outcome="event", score=logit(data["risk"]), design=design, estimator="ipw"
+    )
     check(slope, R["design_slope"], 1e-3)
     table = tp.baseline_table(data, ["age", "unfavorable"], design).to_frame()
     assert_allclose(table["estimate"], [R["design_age"][0], R["design_unfavorable"][0]], rtol=1e-8)

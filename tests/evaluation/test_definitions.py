@@ -1,5 +1,7 @@
 """Each measure against a slow version of its definition, and its influence against a derivative."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -102,7 +104,9 @@ def test_masses_are_inverse_probabilities_of_censoring():
 
 @ENTRIES
 def test_a_cox_model_of_censoring(entry):
-    model = cox(DATA.assign(event=1 - DATA["event"]), DESIGN, "z", entry=bool(entry))
+    model = cox(
+        DATA.assign(event=1 - DATA["event"]), DESIGN, "z", entry=bool(entry), estimator="ipw"
+    )
     relative = np.exp(Z * model.params["z"])
     hazard = model.baseline_cumulative_hazard(np.arange(TIME.max() + 1)).to_numpy()
 
@@ -152,7 +156,7 @@ def test_adjusted_curve_is_the_cases_mean_of_the_groups_curves():
 
 
 def test_a_combination_is_the_weighted_logistic_fit():
-    expected = tp.evaluate(logistic(DATA, DESIGN))["auc"].estimate
+    expected = tp.evaluate(logistic(DATA, DESIGN, estimator="ipw"))["auc"].estimate
     assert tp.roc(DATA, "event", ["x", "z"], DESIGN).auc.estimate == pytest.approx(expected)
 
 
@@ -200,7 +204,7 @@ def test_influence_on_survival_measures(entry, start, censoring):
     def measures_of(design):
         period = {"design": design, "entry": entry, "start": start, **SURVIVAL}
         shared = {"at": AT, "censoring": censoring, **period}
-        calibration = tp.calibration(DATA, risk="risk", **shared)
+        calibration = tp.calibration(DATA, risk="risk", estimator="ipw", **shared)
         return [
             tp.concordance(DATA, score="x", strata="group", **period),
             tp.concordance(DATA, score="x", method="uno", horizon=AT, **period),
@@ -217,7 +221,7 @@ def test_influence_on_survival_measures(entry, start, censoring):
 
 
 def test_influence_on_binary_measures():
-    fit = logistic(small(seed=6), None)
+    fit = logistic(small(seed=6), None, estimator="ipw")
 
     def measures_of(design):
         evaluation = tp.evaluate(fit, data=DATA, design=design)
@@ -232,12 +236,13 @@ def test_influence_on_binary_measures():
         (logistic, "z", None),
         (cox, "z", AT),
         (cox, "offset(0.3 * z) + strata(group)", AT),
-        (lambda *arguments: cox(*arguments, entry=True, ties="breslow"), "z", AT),
+        (partial(cox, entry=True, ties="breslow"), "z", AT),
     ],
 )
 def test_influence_on_changes_includes_the_refitting(fit, terms, times):
     def measures_of(design):
-        added = tp.added_value(fit(DATA, design, terms), fit(DATA, design, f"{terms} + x"), times)
+        fits = (fit(DATA, design, own, estimator="ipw") for own in (terms, f"{terms} + x"))
+        added = tp.added_value(*fits, times)
         return [added[name] for name in added if name.startswith(("idi", "brier"))]
 
     check_influence(measures_of)

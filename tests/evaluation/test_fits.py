@@ -1,6 +1,7 @@
 """Evaluating fitted models: every kind of fit and design, and cross-validation."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -272,13 +273,12 @@ def test_a_category_that_one_fold_holds_alone_is_named():
         tp.evaluate(logistic(data, None, "x + group"), cv=3, rng=1)
 
 
-@pytest.mark.filterwarnings("ignore::twophase.WeightWarning")
-def test_the_slope_is_withheld_where_matching_strata_are_thin():
+def test_only_the_textbook_slope_is_withheld_where_strata_are_thin():
     cohort = tp.datasets.breast_cohort(rng=1)
-    cohort["years"] = cohort["age"].round()
-    for match, is_withheld in [("white", False), (["white", "years"], True)]:
-        design = tp.NestedCaseControl.draw(cohort, "time", "event", match=match, rng=2)
-        fit = tp.ConditionalLogit.from_formula("Surv(time, event) ~ marker", cohort, design).fit()
-        measures = tp.evaluate(fit, cv=5, rng=3)
-        assert np.isnan(measures["calibration_slope"].estimate) == is_withheld
-        assert ("slope is withheld" in str(measures.summary())) == is_withheld
+    effects = tp.datasets.breast_cohort_effects()
+    cohort = cohort.assign(score=cohort[effects.index] @ effects, clinic=cohort["id"] % 200)
+    design = tp.CaseCohort.draw(cohort, "event", fraction=0.12, rng=2)
+    slope = partial(tp.calibration_slope, cohort, "time", "event", "score", design, strata="clinic")
+    assert abs(slope().estimate - 1) < 3 * slope().bse < 0.5
+    assert np.isnan(slope(estimator="ipw").estimate)
+    assert "slope is withheld" in str(slope(estimator="ipw").summary())

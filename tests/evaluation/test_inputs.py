@@ -63,7 +63,7 @@ def test_the_unit_of_time(unit):
 def test_sampling_everyone_is_having_no_design():
     everyone = bernoulli(DATA.assign(sampled=True, chance=1.0))
     data = DATA.drop(columns=["sampled", "chance"])
-    assert_allclose(every_measure(data, everyone), every_measure(data, None))
+    assert_allclose(every_measure(data, everyone, estimator="ipw"), every_measure(data, None))
 
 
 def test_entry_at_zero_is_no_entry():

@@ -21,7 +21,7 @@ def counts(data, design, by="stage"):
 def test_declared_matches_survey(wilms):
     data, same = measured(wilms)
     design = tp.CaseControl(data, "event", same.sampled[::-1], "local_unfavorable")
-    assert_matches_r(fit(data, design), "logistic")
+    assert_matches_r(fit(data, design, estimator="ipw"), "logistic")
     assert design.selection_variables == ["event", "local_unfavorable"]
     assert "583 of 3,457" in str(design.summary())
 

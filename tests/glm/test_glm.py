@@ -44,7 +44,9 @@ def logistic(formula, data, design=None, **options):
 @pytest.mark.parametrize("key", MODELS)
 def test_weighted_fits_match_survey(wilms, key):
     formula, family = MODELS[key]
-    assert_matches_r(tp.GLM.from_formula(formula, *measured(wilms), family=family).fit(), key)
+    assert_matches_r(
+        tp.GLM.from_formula(formula, *measured(wilms), family=family, estimator="ipw").fit(), key
+    )
 
 
 @pytest.mark.filterwarnings("ignore:::statsmodels")
@@ -175,7 +177,9 @@ def test_rows_of_one_subject_are_a_cluster(wilms):
         ignore_index=True,
     )
     formula = MODELS["poisson"][0]
-    split = tp.GLM.from_formula(formula, halves, case_cohort(halves), family="poisson").fit()
+    split = tp.GLM.from_formula(
+        formula, halves, case_cohort(halves), family="poisson", estimator="ipw"
+    ).fit()
     assert_matches_r(split, "poisson")
     assert_same(
         tp.GLM.from_formula(formula, halves, family="poisson", id="id").fit(),

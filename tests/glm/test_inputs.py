@@ -76,7 +76,9 @@ def test_labels_stay_text(wilms):
 @pytest.mark.parametrize("family", ["Binomial", sm.families.Binomial, sm.families.Binomial()])
 def test_ways_to_name_a_family(wilms, family):
     data, design = measured(wilms.assign(**{"âge (y)": wilms["age"]}))
-    assert_matches_r(fit(data, design, LOGISTIC.replace("age", "`âge (y)`"), family), "logistic")
+    assert_matches_r(
+        fit(data, design, LOGISTIC.replace("age", "`âge (y)`"), family, estimator="ipw"), "logistic"
+    )
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1e9])

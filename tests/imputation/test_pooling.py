@@ -81,7 +81,7 @@ def test_a_joint_test_holds_its_level_with_few_imputations(missing):
         estimates = rng.standard_normal(3) + between * rng.standard_normal((20, 3))
         pooled, mean = Pooled(estimates, np.diag(1 - between**2), 1e6), estimates.mean(axis=0)
         statistic = mean @ np.linalg.solve(pooled.total, mean) / 3
-        rejected += stats.f.sf(statistic, 3, pooled.joint_degrees(np.eye(3))) < 0.05
+        rejected += stats.f.sf(statistic, 3, pooled.hotelling(np.eye(3))[0]) < 0.05
     assert 0.035 < rejected / count < 0.065
 
 

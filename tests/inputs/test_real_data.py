@@ -178,7 +178,8 @@ def test_names_levels_and_small_integers(wilms):
 def test_whole_number_weights_are_not_frequencies(wilms):
     design = tp.Bernoulli.draw(wilms, 0.25, rng=1)
     plain = tp.CoxPH.from_formula(FORMULA, wilms[design.sampled]).fit("robust")
-    assert_allclose(fit(wilms, design).bse, plain.bse)
+    assert_allclose(fit(wilms, design, estimator="ipw").bse, plain.bse)
+    assert_allclose(fit(wilms, design).bse, plain.bse, rtol=0.05)
 
 
 def changed(column, row, value):
@@ -271,7 +272,7 @@ def test_estimators_refuse_what_they_cannot_use(wilms):
     assert fit(wilms, formula=other).converged
     with pytest.raises(ValueError, match=r"own endpoint.*weighted estimator"):
         fit(wilms, formula=other, estimator="borgan-ii")
-    with pytest.raises(ValueError, match="'borgan-i' or 'borgan-ii'"):
+    with pytest.raises(ValueError, match="'weighted' or 'borgan-iii'"):
         fit(wilms, estimator="prentice")
     with pytest.raises(ValueError, match=r"needs a CaseCohort.*weighted estimator"):
         fit(wilms, tp.Stratified(wilms, "subcohort"), estimator="lin-ying")

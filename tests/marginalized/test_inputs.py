@@ -162,7 +162,7 @@ def test_data_that_no_longer_lines_up(estimator):
         ({"gamma": lambda d: d["bmi"]}, {"formula": "y ~ gamma"}, "called 'gamma'"),
         ({}, {"id": None}, "Give id="),
         ({}, {"visit": None}, "Give visit="),
-        ({}, {"estimator": "ipw"}, "'acml', 'wl'"),
+        ({}, {"estimator": "ipw"}, "'acml', 'weighted', 'wl'"),
         ({}, {"grid_level": 50}, "grid_level must be"),
         ({}, {"transition": True}, "transition must be a formula"),
         ({}, {"latent": "y ~ female"}, "right-hand side"),

@@ -134,9 +134,11 @@ def test_weighting_under_another_design():
         .loc[data["id"], ["sampled", "probability"]]
         .to_numpy(float)
     )
-    independent = model(data, tp.Bernoulli(data, "sampled", "probability", id="id")).fit()
-    assert_same_fit(model(data, design).fit("robust"), independent)
-    with pytest.raises(ValueError, match=r"needs a ResponsePattern.*estimator='wl'"):
+    independent = model(
+        data, tp.Bernoulli(data, "sampled", "probability", id="id"), estimator="wl"
+    ).fit()
+    assert_same_fit(model(data, design, estimator="wl").fit("robust"), independent)
+    with pytest.raises(ValueError, match=r"needs a ResponsePattern.*estimator='weighted'"):
         model(data, design, estimator="acml")
     with pytest.raises(ValueError, match="not valid for a weighted fit"):
         model(data, design).fit("nonrobust")

@@ -138,14 +138,19 @@ def imputed(model, formula, impute="x ~ z"):
 cox = fitted(tp.CoxPH, SURVIVAL)
 MODELS = {
     "Cox": cox,
+    "Cox, ipw": fitted(tp.CoxPH, SURVIVAL, estimator="ipw"),
     "Prentice": fitted(tp.CoxPH, SURVIVAL, estimator="prentice"),
     "Self-Prentice": fitted(tp.CoxPH, SURVIVAL, estimator="self-prentice"),
     "Lin-Ying": fitted(tp.CoxPH, SURVIVAL, estimator="lin-ying"),
     "Borgan I": fitted(tp.CoxPH, SURVIVAL, estimator="borgan-i"),
     "Borgan II": fitted(tp.CoxPH, SURVIVAL, estimator="borgan-ii"),
+    "Borgan III": fitted(tp.CoxPH, SURVIVAL, estimator="borgan-iii"),
+    "Barlow": fitted(tp.CoxPH, SURVIVAL, estimator="barlow"),
     "conditional": fitted(tp.ConditionalLogit, SURVIVAL),
     "GLM": fitted(tp.GLM, BINARY),
+    "GLM, ipw": fitted(tp.GLM, BINARY, estimator="ipw"),
     "offsets": fitted(tp.GLM, BINARY, estimator="offset"),
+    "visits": fitted(tp.MarginalizedTransition, REPEATED, estimator="weighted"),
     "WL": fitted(tp.MarginalizedTransition, REPEATED, estimator="wl"),
     "ACML": fitted(tp.MarginalizedTransition, REPEATED, estimator="acml"),
     "sieve Cox": fitted(tp.SieveCoxPH, SURVIVAL, expensive="x"),
@@ -197,9 +202,10 @@ MEASURES = {
 }
 ANALYSES = MODELS | MEASURES
 COLUMNS = {
-    "Weights": ["Cox", "GLM", "WL", "raked", *MEASURES],
-    "Prentice, Lin-Ying": ["Prentice", "Self-Prentice", "Lin-Ying"],
-    "Borgan": ["Borgan I", "Borgan II"],
+    "Weights": ["Cox", "Cox, ipw", "GLM", "GLM, ipw", "visits", "WL", "raked", *MEASURES],
+    "Prentice": ["Prentice"],
+    "Self-Prentice, Lin-Ying": ["Self-Prentice", "Lin-Ying"],
+    "Borgan, Barlow": ["Borgan I", "Borgan II", "Borgan III", "Barlow"],
     "Conditional logit": ["conditional"],
     "Offsets": ["offsets"],
     "ACML": ["ACML"],

@@ -34,7 +34,5 @@ def test_cell(design, analysis):
         estimate, error = read(ANALYSES[analysis](study(design)))
         assert (np.abs(estimate - cohort_value(analysis)) < 4 * error).all()
     else:
-        with pytest.raises(
-            ValueError, match=r"Valid for this design .*: \w|Use ('ipw'|estimator=)"
-        ):
+        with pytest.raises(ValueError, match=r"Valid for this design .*: \w|Use estimator="):
             ANALYSES[analysis](study(design))

@@ -17,8 +17,8 @@ PROFILES = pd.DataFrame({"x": [0.5, -1], "z": [1, 0], "sex": ["m", "f"], "from":
 TIMES = [5, 8]
 
 
-def cox(formula, data, design=None, **options):
-    return tp.CoxPH.from_formula(formula, data, design, **options).fit()
+def cox(formula, data, design=None, estimator="ipw", **options):
+    return tp.CoxPH.from_formula(formula, data, design, estimator=estimator, **options).fit()
 
 
 def weighted(data, weights):

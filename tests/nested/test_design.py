@@ -258,7 +258,7 @@ def test_saving(rules, tmp_path):
 def test_the_wilms_sets_against_r(wilms):
     design = declare(wilms, match="study", sets=pd.read_csv(DATA / "wilms_sets.csv"))
     formula = "Surv(time, event) ~ unfavorable + advanced + age"
-    fit = tp.CoxPH.from_formula(formula, wilms, design).fit("robust")
+    fit = tp.CoxPH.from_formula(formula, wilms, design, estimator="ipw").fit("robust")
     assert_allclose(design.weights.sum(), 4042.6922009973)
     assert_allclose(fit.params, [1.5369245344, 0.63415838216, 0.10085692136], atol=1e-6)
     assert_allclose(fit.bse, [0.12295662447, 0.11044636447, 0.01996590222], atol=1e-6)

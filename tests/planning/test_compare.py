@@ -201,10 +201,12 @@ def test_failures_cost_power_and_invalid_intervals_rank_last(cohort):
     assert first["power"] <= 1 - first["failed"] / 10
 
 
-def test_a_sandwich_that_is_too_small_is_reported(cohort):
+def test_a_sandwich_that_is_too_small_is_reported(cohort, monkeypatch):
     # A strong marker's few high values decide the variance, and a small subcohort lacks them.
     options = {"designs": "case-cohort", "estimators": "weighted", "replicates": 50}
     formula, marker = "Surv(time, event) ~ x", tp.AssumedMarker("x", 1.0)
+    assert not compare(cohort, formula, marker, 160, **options).notes
+    monkeypatch.setattr(tp.CoxPH, "is_corrected", False)
     small, large = (compare(cohort, formula, marker, n, **options) for n in (160, 800))
     assert "Do not rely on 'case-cohort, weighted'" in small.notes[-1]
     assert not large.notes

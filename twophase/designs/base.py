@@ -132,9 +132,20 @@ class Design(Stored, ABC):
                 "estimator that models everyone: SieveCoxPH, SieveGLM or MultipleImputation."
             )
 
-    def require_subcohort(self, who: str, members: Ints, is_case: Bools) -> Any:
-        """Return the subcohort as a design, if ``is_case`` of those in ``sample[members]`` fits."""
-        self.refuse(who, "a CaseCohort design that is neither calibrated nor adjusted")
+    def require_subcohort(
+        self, who: str, members: Ints, is_case: Bools, *, failed_assays: bool = False
+    ) -> Any:
+        """Return the subcohort as a design, if ``is_case`` of those in ``sample[members]`` fits.
+
+        ``failed_assays`` says whether the estimator can take a design that is adjusted for them.
+        """
+        kind = "not calibrated" if failed_assays else "neither calibrated nor adjusted"
+        self.refuse(who, f"a CaseCohort design that is {kind}")
+
+    @property
+    def baseline_strata(self) -> Ints | None:
+        """Each subject's sampling stratum, where those are known not to depend on any outcome."""
+        return None
 
     def require_outcome_fractions(self, who: str, members: Ints, is_case: Bools) -> Floats:
         """Return the sampling fractions of ``sample[members]``, had each been a control or a case."""

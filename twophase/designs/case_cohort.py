@@ -139,7 +139,9 @@ class CaseCohort(CellDesign):
         unlisted = (self.cell_sizes - self.cells.counts())[::2]
         return Stratified.from_arrays(self.cohort, self.in_subcohort, self.strata, unlisted)
 
-    def require_subcohort(self, who: str, members: Ints, is_case: Bools) -> Stratified:
+    def require_subcohort(
+        self, who: str, members: Ints, is_case: Bools, *, failed_assays: bool = False
+    ) -> Stratified:
         """Return the subcohort, if the estimator's cases are this design's."""
         differs = is_case != self.is_case[self.sample[members]]
         if differs.any():
@@ -147,6 +149,11 @@ class CaseCohort(CellDesign):
             event = self.outcome_names[0]
             self.refuse(who, f"the design's own endpoint, {event!r}, which differs for {subjects}")
         return self.subcohort
+
+    @property
+    def baseline_strata(self) -> Ints:
+        """Each subject's sampling stratum."""
+        return self.strata.codes
 
     @property
     def description(self) -> str:

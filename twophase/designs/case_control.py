@@ -199,6 +199,11 @@ class CaseControl(CellDesign):
         """Allow weighting: the subjects that matching cannot reach have been warned of."""
 
     @property
+    def baseline_strata(self) -> Ints:
+        """Each subject's matching stratum."""
+        return self.strata.codes
+
+    @property
     def description(self) -> str:
         """The design in a few words."""
         names = ", ".join(self.strata.names)

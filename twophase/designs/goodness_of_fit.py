@@ -137,6 +137,11 @@ class GoodnessOfFit(IndependentDesign):
         return design
 
     @property
+    def baseline_strata(self) -> Ints | None:
+        """Each subject's stratum of balancing."""
+        return None if self.cells is None else self.cells.codes // 2
+
+    @property
     def description(self) -> str:
         """The design in a few words."""
         names = ", ".join(self.cells.names[:-1]) if self.cells else ""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr
+from scipy.special import stdtr
 
 from twophase._inputs.columns import Column
 from twophase._support.messages import check_choice
@@ -63,7 +63,8 @@ class AddedValue(Measures):
         table = super().to_frame(alpha)
         table = pd.DataFrame(self.levels, table.index, ["base", "extended"]).join(table)
         if self.test is None:
-            table["pvalue"] = 2 * ndtr(-(table["estimate"] / table["se"]).abs())
+            degrees = [measure.df for measure in self.measures.values()]
+            table["pvalue"] = 2 * stdtr(degrees, -(table["estimate"] / table["se"]).abs())
         return table
 
     def plot_roc(self, at: float | None = None, ax: Axes | None = None) -> Axes:

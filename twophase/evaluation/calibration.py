@@ -186,6 +186,7 @@ def calibration(
     *,
     outcome: Column | None = None,
     groups: int = 10,
+    estimator: str = "weighted",
     entry: Column | None = None,
     start: float | None = None,
     censoring: str = "km",
@@ -200,6 +201,8 @@ def calibration(
         As in ``brier_score``, for one time.
     groups : int
         The number of groups in the curve, cut at the cohort's quantiles of predicted risk.
+    estimator : {"weighted", "ipw"}
+        That of the slope's and the intercept's regressions, as in ``CoxPH`` and ``GLM``.
 
     Returns
     -------
@@ -218,11 +221,16 @@ def calibration(
         entry=entry,
         start=start,
         censoring=censoring,
+        estimator=estimator,
         id=id,
         subset=subset,
     )
     curve = CalibrationCurve(
-        study, str(column.name), as_risk(column, study), study.read_time(at), groups
+        study,
+        str(column.name),
+        as_risk(column, study),
+        study.read_time(at),
+        groups,
     )
     curve._status  # noqa: B018 (refuses a time at which nobody is followed)
     return curve

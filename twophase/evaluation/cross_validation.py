@@ -85,8 +85,12 @@ class TrainingWeights(AdjustedDesign):
         return self.parent.reweight(multiplicity * self.multiplicity)
 
     def phase_two(self, influence: Floats) -> Floats:
-        """Apply the parent's variance; only the estimates of a training fit are used."""
-        return self.parent.phase_two(influence)
+        """Apply independent sampling's variance, since the parent's draws on the held-out subjects.
+
+        Only the estimates of a training fit are used, and this serves their correction for bias.
+        """
+        weights = self.sample_weights
+        return (weights * np.maximum(weights - 1, 0.0))[:, None] * influence
 
     @property
     def description(self) -> str:

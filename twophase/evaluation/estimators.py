@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from statsmodels.genmod import families
 
-from twophase._numerics.arrays import Floats, Ints
+from twophase._inputs.columns import as_groups
+from twophase._inputs.terms import Covariates
+from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.glm import QuasiLikelihood
 from twophase._numerics.measures.linearized import Linearized, weighted_mean
 from twophase._numerics.measures.pairs import pair_sums
@@ -19,7 +23,11 @@ from twophase._numerics.risk_sets import RiskSets
 from twophase._numerics.scaling import first_dependent, standardize
 from twophase._support.warnings import SeparationWarning, warn
 from twophase.evaluation.study import EvaluatedStudy
+from twophase.models.base import MAXITER, CollinearError
+from twophase.models.cox.model import CoxPH
 from twophase.models.cox.solution import MAX_STEP
+from twophase.models.glm.family import GLMFamily
+from twophase.models.glm.model import GLM
 
 _TOLERABLE_NOISE = 0.1
 
@@ -93,22 +101,19 @@ def slope(
     withheld = Linearized(np.nan, np.full(len(score), np.nan))
     if (
         strata is not None
+        and not study.corrected
         and _risk_set_noise(study, event, strata * count + folds) > _TOLERABLE_NOISE
     ):
         study.notes.append(
             "The calibration slope is withheld: it is taken within strata, which have too few "
-            "sampled subjects at risk for weights. For the slope across strata, give the scores to "
-            "calibration_slope."
+            "sampled subjects at risk for estimator='ipw'. The default estimator corrects for this."
         )
         return withheld
-    value, influence = 0.0, np.zeros(len(score))
+    exog = score[:, None] if study.follow_up else np.column_stack([np.ones(len(score)), score])
+    groups = None if strata is None else as_groups(pd.Series(strata))
+    mean = Linearized(0.0, np.zeros(len(score)))
     for fold in range(count):
-        rows = np.flatnonzero(folds == fold)
-        if study.follow_up is None:
-            own = logistic(event[rows], score[None, rows], study.weights[rows])
-            found = None if own is None else (own[0][1], own[1][1])
-        else:
-            found = _cox_slope(study, event, score, strata, rows)
+        found = _coefficient(study, event, folds == fold, Covariates(exog, None, groups))
         if found is None:
             message = (
                 "The calibration slope is withheld: the score is constant, or orders the outcomes "
@@ -116,9 +121,8 @@ def slope(
             )
             study.notes.append(warn(SeparationWarning, message))
             return withheld
-        value += found[0] / count
-        influence[rows] = found[1] / count
-    return Linearized(value, influence)
+        mean += found * (1 / count)
+    return mean
 
 
 def _risk_set_noise(study: EvaluatedStudy, event: np.ndarray, groups: Ints) -> float:
@@ -129,41 +133,44 @@ def _risk_set_noise(study: EvaluatedStudy, event: np.ndarray, groups: Ints) -> f
     ).risk_set_noise()
 
 
-def _cox_slope(
-    study: EvaluatedStudy, event: np.ndarray, score: Floats, strata: Ints | None, rows: Ints
-) -> tuple[float, Floats] | None:
+def _coefficient(
+    study: EvaluatedStudy, event: Bools, rows: Bools, covariates: Covariates
+) -> Linearized | None:
+    """Regress some rows' outcomes on covariates of every row; return the last one's coefficient."""
     if not event[rows].any():
         return None
-    own = study.times.take(rows)
-    sets = RiskSets.build(
-        own.exit, event[rows], own.entry, None if strata is None else strata[rows]
-    )
-    x, scaling = standardize(score[None, rows], sets.order)
-    likelihood = PartialLikelihood(sets, x, study.weights[rows][sets.order], efron=True)
-    null = likelihood(np.zeros(1)).information
-    if first_dependent(null, likelihood.event_weights.sum()):
+    sample, estimator = study.sample.keep(rows), "weighted" if study.corrected else "ipw"
+    exog, offset, strata = covariates.exog[rows], covariates.offset, covariates.strata
+    own = Covariates(exog, None if offset is None else offset[rows], strata and strata.take(rows))
+    labels = {"outcome": study.outcome, "names": [f"x{j}" for j in range(exog.shape[1])]}
+    model: CoxPH | GLM
+    if study.follow_up is not None:
+        model, times = CoxPH.__new__(CoxPH), replace(study.times, event=event)
+        model._set_up(times.take(np.flatnonzero(rows)), own, sample, estimator, "efron", **labels)
+    elif event[rows].all():
         return None
-    maximum = maximize(likelihood, np.zeros(1), max_step=MAX_STEP)
-    information = maximum.at.information
-    if not maximum.converged or (maximum.diverging | collapsed(information, null)).any():
+    else:
+        model, kind = GLM.__new__(GLM), GLMFamily.read("binomial")
+        model._set_up(pd.Series(event[rows]), own, sample, kind, estimator, **labels)
+    try:
+        solution = model._maximize(None, MAXITER)
+    except CollinearError:
         return None
-    (event_part,), (scores,) = maximum.at.score_parts()
-    scores[sets.events] += event_part
-    influence = np.empty(len(rows))
-    influence[sets.order] = scores / (information[0, 0] * scaling.spread[0])
-    return maximum.params[0] / scaling.spread[0], influence
+    if not solution.converged or solution.diverging.any():
+        return None
+    influence, subjects = np.zeros(len(rows)), sample.subjects
+    influence[rows] = solution.influence[subjects, -1] / np.bincount(subjects)[subjects]
+    return Linearized(float(solution.params[-1]), influence)
 
 
-def logistic(
-    is_case: np.ndarray, x: Floats, weights: Floats, offset: Floats | None = None
-) -> tuple[Floats, Floats] | None:
+def logistic(is_case: Bools, x: Floats, weights: Floats) -> tuple[Floats, Floats] | None:
     """Return a weighted logistic fit to p-by-n covariates and its influence values, if it has one.
 
     The first coefficient is the intercept, at the covariates' means.
     """
     scaled, scaling = standardize(x)
     scaled, spread = np.vstack([np.ones(len(weights)), scaled]), np.append(1.0, scaling.spread)
-    likelihood = QuasiLikelihood(families.Binomial(), is_case * 1.0, scaled, weights, offset)
+    likelihood = QuasiLikelihood(families.Binomial(), is_case.astype(np.float64), scaled, weights)
     zero = np.zeros(len(scaled))
     null = likelihood(zero).information
     if first_dependent(null, null[0, 0]):
@@ -178,7 +185,6 @@ def logistic(
 
 def calibration_intercept(study: EvaluatedStudy, log_odds: Floats) -> Linearized:
     """Return what to add to the log odds so that the mean risk is the observed one."""
-    found = logistic(study.event, np.empty((0, len(log_odds))), study.weights, log_odds)
-    if found is None:
-        return Linearized(np.nan, np.full(len(log_odds), np.nan))
-    return Linearized(found[0][0], found[1][0])
+    ones = np.ones(len(log_odds))
+    found = _coefficient(study, study.event, ones > 0, Covariates(ones[:, None], log_odds))
+    return found or Linearized(np.nan, np.full(len(log_odds), np.nan))

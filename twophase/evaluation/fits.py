@@ -208,7 +208,7 @@ class Predictor:
             on_linear = on_risk * risk_slope
             by_stratum = np.bincount(self._by_row(np.arange(len(hazards))), on_linear, len(hazards))
             on_jumps = windows.totals(by_stratum / np.where(hazards > 0, hazards, 1.0))
-            by_subject = model.weighting.influence(*self._chain.parts(on_linear, on_jumps))
+            by_subject = solution.weighting.influence(*self._chain.parts(on_linear, on_jumps))
             return by_subject[subjects, 0] / rows_of_subject
 
         return through_cox
@@ -245,7 +245,10 @@ def read_fit(
         sample, rows = sample.complete_rows(frame, formula.required())
         outcome = formula.follow_up(rows) if survival else as_indicator(formula.response(rows))
         covariates = covariates_of(results, frame, sample.rows)
-    study = (survival_study if survival else binary_study)(sample, model.outcome, outcome)
+    estimator = "ipw" if model.estimator == "ipw" else "weighted"
+    study = (survival_study if survival else binary_study)(
+        sample, model.outcome, outcome, estimator
+    )
     censoring_formula = read_censoring(censoring, frame)
     if censoring_formula is not None:
         for name in Rows(frame, sample.rows).missing(censoring_formula.required()):

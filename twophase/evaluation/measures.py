@@ -236,6 +236,7 @@ def calibration_slope(
     outcome: Column | None = None,
     entry: Column | None = None,
     strata: Columns | None = None,
+    estimator: str = "weighted",
     id: Column | None = None,
     subset: Column | None = None,
 ) -> Measure:
@@ -254,6 +255,8 @@ def calibration_slope(
         A binary outcome, in place of ``time`` and ``event``.
     strata : str, Series or list of them, optional
         The strata of the Cox model that the score comes from.
+    estimator : {"weighted", "ipw"}
+        The regression's, as in ``CoxPH`` and ``GLM``.
     """
     if score is None:
         raise TypeError("Give score=, the linear predictor.")
@@ -267,6 +270,7 @@ def calibration_slope(
         outcome=outcome,
         time=time,
         event=event,
+        estimator=estimator,
         entry=entry,
         id=id,
         subset=subset,

@@ -43,6 +43,7 @@ def read_study(
     entry: Column | None = None,
     start: float | None = None,
     censoring: str = "km",
+    estimator: str = "weighted",
     id: Column | None = None,
     subset: Column | None = None,
 ) -> tuple[EvaluatedStudy, list[pd.Series]]:
@@ -67,11 +68,13 @@ def read_study(
     series = [column[kept] for column in series] if missing else series
     own = dict(zip(roles, series, strict=False))
     if outcome is not None:
-        study = binary_study(sample, str(own["outcome"].name), as_indicator(own["outcome"]))
+        study = binary_study(
+            sample, str(own["outcome"].name), as_indicator(own["outcome"]), estimator
+        )
     else:
         name = ", ".join(str(own[role].name) for role in ("entry", "time", "event") if role in own)
         follow_up = FollowUp.read(own.get("entry"), own["time"], own["event"])
-        study = survival_study(sample, f"Surv({name})", follow_up)
+        study = survival_study(sample, f"Surv({name})", follow_up, estimator)
     return with_period(study, start, formula, data), series[len(roles) :]
 
 
@@ -82,19 +85,21 @@ def is_missing(column: pd.Series) -> Bools:
     return as_groups(column, allow_missing=True).codes < 0
 
 
-def binary_study(sample: Sample, outcome: str, is_case: Bools) -> EvaluatedStudy:
+def binary_study(sample: Sample, outcome: str, is_case: Bools, estimator: str) -> EvaluatedStudy:
     """Return the study of a binary outcome that has both cases and controls."""
     if is_case.all() or not is_case.any():
         lacking = "controls" if is_case.any() else "cases"
         raise ValueError(f"{outcome!r} has no {lacking} in the rows analysed.")
-    return EvaluatedStudy(sample, outcome, is_case)
+    return EvaluatedStudy(sample, outcome, is_case).under(estimator)
 
 
-def survival_study(sample: Sample, outcome: str, follow_up: FollowUp) -> EvaluatedStudy:
+def survival_study(
+    sample: Sample, outcome: str, follow_up: FollowUp, estimator: str
+) -> EvaluatedStudy:
     """Return the study of a survival outcome that has events."""
     if not sample.one_row_each:
         follow_up.refuse_overlap(sample.subjects, sample.ids)
-    study = EvaluatedStudy(sample, outcome, follow_up.event, follow_up)
+    study = EvaluatedStudy(sample, outcome, follow_up.event, follow_up).under(estimator)
     study.require_cases(None)
     return study
 

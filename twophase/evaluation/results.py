@@ -8,9 +8,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, logit, ndtri
+from scipy.special import expit, logit
 
 from twophase._numerics.arrays import Floats
+from twophase._numerics.degrees import critical_value
 from twophase._support.messages import check_alpha
 from twophase._support.report import Contents, Report
 from twophase._support.storage import Stored
@@ -28,7 +29,7 @@ class MeasureHeading(Stored):
 
     def report(self, title: str, frames: list[pd.DataFrame], alpha: float) -> Report:
         """Return a summary of frames that have columns named as in ``Measures.to_frame``."""
-        names = {"se": "std err", "pvalue": "P>|z|"}
+        names = {"se": "std err", "pvalue": "p-value"}
         names |= {"lower": f"[{alpha / 2:g}", "upper": f"{1 - alpha / 2:g}]"}
         shown = [frame.rename(columns=names) for frame in frames]
         return Report(Contents(title, self.facts, shown, self.notes))
@@ -46,6 +47,8 @@ class Measure(Stored):
         The scale on which the interval is symmetric.
     influence : ndarray
         Each sampled subject's unweighted influence, as ``design.covariance`` takes it.
+    df : float
+        The interval's degrees of freedom; infinite for a normal interval.
     """
 
     name: str
@@ -55,6 +58,7 @@ class Measure(Stored):
     influence: Floats
     design: Design | None
     heading: MeasureHeading
+    df: float = np.inf
 
     def __float__(self) -> float:
         return self.estimate
@@ -66,7 +70,7 @@ class Measure(Stored):
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """Return the lower and upper confidence limits, at level ``1 - alpha``."""
         value = self.estimate
-        steps = np.array([-1.0, 1.0]) * ndtri(1 - check_alpha(alpha) / 2) * self.bse
+        steps = np.array([-1.0, 1.0]) * critical_value(check_alpha(alpha), self.df) * self.bse
         if self.scale == "linear":
             return value + steps
         if self.scale == "log":

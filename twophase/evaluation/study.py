@@ -10,6 +10,7 @@ import numpy as np
 
 from twophase._inputs.times import FollowUp, requested_times, rounding_margin
 from twophase._numerics.arrays import Bools, Floats, group_representatives
+from twophase._numerics.degrees import column_degrees
 from twophase._numerics.measures.censoring import CensoringModel
 from twophase._numerics.measures.linearized import Linearized
 from twophase._numerics.measures.status import ProductLimit, Status, Window, Windows
@@ -17,7 +18,7 @@ from twophase._numerics.newton import maximize
 from twophase._numerics.partial_likelihood import PartialLikelihood
 from twophase._numerics.risk_sets import RiskSets
 from twophase._numerics.scaling import first_dependent, standardize
-from twophase._support.messages import counted, some
+from twophase._support.messages import check_choice, counted, some
 from twophase._support.storage import Stored
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.sample import Sample
@@ -39,6 +40,7 @@ class EvaluatedStudy(Stored):
     censoring : the formula of a Cox model of censoring, and its covariates.
     replicate : each subject's weight in a bootstrap replicate, in place of the design's.
     overlap : the factor by which cross-validation widens the errors of measures of a score.
+    corrected : whether intervals and regressions have the weighted fit's small-sample corrections.
     """
 
     sample: Sample
@@ -50,6 +52,7 @@ class EvaluatedStudy(Stored):
     replicate: Floats | None = None
     overlap: float = 1.0
     notes: list[str] = field(default_factory=list)
+    corrected: bool = False
 
     @cached_property
     def weights(self) -> Floats:
@@ -247,7 +250,15 @@ class EvaluatedStudy(Stored):
         sample = self.sample
         influence = sample.by_subject(estimate.influence[:, None])
         value, error = float(estimate.value), standard_error(sample, influence)
-        return Measure(name, value, error, scale, influence[:, 0], sample.design, self.heading())
+        df = column_degrees(influence * sample.weights[:, None])[0] if self.corrected else np.inf
+        return Measure(
+            name, value, error, scale, influence[:, 0], sample.design, self.heading(), float(df)
+        )
+
+    def under(self, estimator: str) -> EvaluatedStudy:
+        """Return the study as ``estimator="weighted"`` or ``"ipw"`` would analyse it."""
+        check_choice("estimator", estimator, ("weighted", "ipw"))
+        return replace(self, corrected=estimator == "weighted" and self.sample.design is not None)
 
     def score_measure(self, name: str, estimate: Linearized, scale: Scale = "logit") -> Measure:
         """Do the same for a measure of how well a score tells subjects apart."""

@@ -31,8 +31,8 @@ from twophase.imputation.pooling import Pooled
 from twophase.imputation.predictors import choose_predictors
 from twophase.imputation.results import PooledCoxPHResults, PooledResults
 from twophase.imputation.variables import ImputedVariable, is_smooth
-from twophase.models.base import Model, Solution
-from twophase.models.candidates import MAXITER, CandidateLikelihood, Refit, columns_without
+from twophase.models.base import MAXITER, Model, Solution
+from twophase.models.candidates import CandidateLikelihood, Refit, columns_without
 from twophase.models.results import NotValidError, ResultsWrapper
 from twophase.models.survival import SurvivalResults
 

@@ -51,8 +51,13 @@ class Pooled(Stored):
         shares = self.shares(contrasts)
         return self._combine(shares, shares**2 / (len(self.estimates) - 1))
 
-    def joint_degrees(self, contrasts: Floats) -> float:
-        """Return the denominator's degrees of freedom when Wald's statistic over k is taken as F.
+    @property
+    def by_parameter(self) -> Floats:
+        """The degrees of freedom of each parameter."""
+        return self.degrees_of(np.eye(len(self.within)))
+
+    def hotelling(self, contrasts: Floats) -> tuple[float, float]:
+        """Return the denominator's degrees of freedom when Wald's statistic over k is taken as F, and 1.
 
         The estimated covariance is matched to a Wishart matrix, and the statistic's mean to an F's.
         Terms may differ in their missing information. For one contrast this is ``degrees_of``.
@@ -63,7 +68,7 @@ class Pooled(Stored):
         shares = inverse @ (added / np.outer(scale, scale))
         rank = max(round(np.vdot(inverse, total / np.outer(scale, scale))), 1)
         spread = (np.vdot(shares, shares.T) + shares.trace() ** 2) / (2 * rank)
-        return float(self._combine(shares.trace() / rank, spread / (len(self.estimates) - 1)))
+        return float(self._combine(shares.trace() / rank, spread / (len(self.estimates) - 1))), 1.0
 
     def missing_information(self) -> Floats:
         """Return each parameter's fraction of missing information."""

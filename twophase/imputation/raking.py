@@ -105,10 +105,10 @@ def _weighted_model(fit: Any) -> Any:
     model = fit.model
     if model.design is None:
         raise ValueError("rake needs a fit with design=; a full cohort has nothing to gain.")
-    if getattr(model, "estimator", None) not in ("ipw", "wl"):
+    if model.estimator not in ("weighted", "ipw", "wl"):
         raise ValueError(
-            "rake needs a weighted fit: CoxPH or GLM with estimator='ipw', or "
-            "MarginalizedTransition with estimator='wl'."
+            "rake needs a weighted fit: CoxPH, GLM or MarginalizedTransition with "
+            "estimator='weighted'."
         )
     if model.terms is None:
         raise ValueError("rake needs a model that was made by from_formula.")

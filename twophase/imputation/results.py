@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from twophase._inputs.rows import Rows
 from twophase._inputs.terms import Covariates, check_cells
@@ -19,9 +18,8 @@ from twophase._support.messages import check_count
 from twophase.imputation.pooling import Pooled
 from twophase.models.base import Solution
 from twophase.models.baseline import Baseline
-from twophase.models.hypotheses import WaldTests
 from twophase.models.results import NotValidError, Results
-from twophase.models.survival import SurvivalResults
+from twophase.models.survival import RiskRequest, SurvivalResults
 
 
 class PooledResults(Results):
@@ -48,20 +46,16 @@ class PooledResults(Results):
         self.pooled, self.analysis, self.imputed = pooled, analysis, imputed
         self.imputations = len(pooled.estimates)
         self.use_t, self.df_resid = True, int(pooled.degrees)
-        self.df_resid_inference = pooled.degrees_of(np.eye(len(self.params)))
 
     @property
     def ratio_name(self) -> str | None:  # type: ignore[override]
         """What the exponential of a coefficient is, if it is anything."""
         return self.analysis.ratio_name
 
-    def _by_term(self, values: Floats, name: str) -> pd.Series:
-        return pd.Series(np.where(self.withheld, np.nan, values), self.model.param_names, name=name)
-
-    @property
-    def df(self) -> pd.Series:
-        """Each term's Barnard-Rubin degrees of freedom."""
-        return self._by_term(self.df_resid_inference, "df")
+    @cached_property
+    def degrees(self) -> Pooled:
+        """Gives each contrast its Barnard-Rubin degrees of freedom."""
+        return self.pooled
 
     @property
     def fmi(self) -> pd.Series:
@@ -110,19 +104,6 @@ class PooledResults(Results):
             model = self.model.likelihood.completed(values)
             model.frame = self.model.cohort.fill(self.model.frame, values)
             yield model.fit(self.cov_type, start_params=self.pooled.estimates[number])
-
-    def _with_degrees(self, degrees: Any) -> PooledResults:
-        return self._replace(df_resid_inference=degrees)
-
-    def t_test(self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None) -> Any:
-        """Test linear hypotheses one at a time, as in ``t_test("x1 + x2 = 0")``."""
-        degrees = self.pooled.degrees_of(self._constraints(r_matrix)[0]).squeeze()[()]
-        return WaldTests.t_test(self._with_degrees(degrees), r_matrix, cov_p, use_t)
-
-    def wald_test(self, r_matrix: Any, *arguments: Any, **options: Any) -> Any:
-        """Test linear hypotheses jointly, as in ``wald_test("x1 = 0, x2 = 0")``, by an F test."""
-        degrees = self.pooled.joint_degrees(self._constraints(r_matrix)[0])
-        return WaldTests.wald_test(self._with_degrees(degrees), r_matrix, *arguments, **options)
 
     def _require_likelihood(self, what: str) -> None:
         raise NotValidError(
@@ -229,5 +210,5 @@ class PooledCoxPHResults(PooledResults, SurvivalResults):
             covariance / count + factor * logs.T @ (estimates - self.params),
         )
 
-    def _critical_value(self, alpha: float) -> float:
-        return float(stats.t.isf(alpha / 2, self.df_resid_inference.min()))
+    def _risk_degrees(self, request: RiskRequest) -> Floats | float:
+        return float(self.df_resid_inference.min())

@@ -27,15 +27,26 @@ if TYPE_CHECKING:
     from twophase.models.results import Results, ResultsWrapper
 
 COV_TYPES = ("design", "robust", "nonrobust", "bootstrap")
+MAXITER = 100
+
+
+class CollinearError(ValueError):
+    """A column that the others determine."""
 
 
 class Solution:
-    """A model at its estimates. It is not saved: ``Model._solution_at`` makes it again."""
+    """A model at its estimates. It is not saved: ``Model._solution_at`` makes it again.
+
+    Attributes
+    ----------
+    bias_step : what a correction for bias added to the objective's maximum, to give ``params``.
+    """
 
     def __init__(self, model: Any, params: Floats, llf: float) -> None:
         self.model = model
         self.params = params
         self.llf = llf
+        self.bias_step: Floats | float = 0.0
         self.converged = True
         self.iterations = 0
         self.diverging: Bools = np.zeros(len(params), dtype=bool)
@@ -89,6 +100,7 @@ class Model(Stored, LikelihoodModel):
     _data_names: ClassVar[tuple[str, ...]] = ()  # further attributes that remove_data clears
     _results_class: ClassVar[type[Results]]
     title: ClassVar[str]
+    estimator = ""
 
     def _attach(
         self,
@@ -145,6 +157,11 @@ class Model(Stored, LikelihoodModel):
         """Whether the objective is a true likelihood, rather than a weighted one."""
         return self.design is None
 
+    @property
+    def is_corrected(self) -> bool:
+        """Whether this is a weighted fit with the small-sample corrections."""
+        return self.estimator == "weighted" and self.design is not None
+
     def rebuild(self, data: pd.DataFrame | None = None, **changes: Any) -> Self:
         """Return the same model on other data, or with other arguments, such as ``design=``."""
         if self.terms is None:
@@ -168,7 +185,7 @@ class Model(Stored, LikelihoodModel):
         cov_type: str | None = None,
         *,
         start_params: ArrayLike | None = None,
-        maxiter: int = 100,
+        maxiter: int = MAXITER,
         replicates: int = 500,
         rng: Seed = None,
         n_jobs: int | None = None,
@@ -258,7 +275,7 @@ class Model(Stored, LikelihoodModel):
             column, earlier = found
             others = some([self.param_names[number] for number in earlier])
             why = f"is collinear with {others}" if len(earlier) else f"is {constant}"
-            raise ValueError(
+            raise CollinearError(
                 f"{self.param_names[column]!r} {why}, so its effect cannot be estimated. Remove "
                 "it from the model, or merge categories."
             )
@@ -292,7 +309,7 @@ class Model(Stored, LikelihoodModel):
             task, range(count), entropy, n_jobs=n_jobs, progress=progress, label="bootstrap"
         )
         kept = {
-            number: params
+            number: params + solution.bias_step
             for number, (params, failed) in enumerate(fits)
             if not (failed & ~solution.diverging).any()
         }

@@ -18,12 +18,12 @@ from twophase._inputs.terms import Terms, evaluate_factors
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.candidates import Derivatives, Linear
 from twophase._numerics.scaling import standardize
+from twophase.models.base import MAXITER
 
 # For each imputed variable: J candidates of n subjects, and what turns a flat run into a column.
 Values = Mapping[str, Floats]
 Decoders = Mapping[str, Callable[[Floats], Any]]
 _ROUNDING = 1e-5  # a file may have stored the column with few digits
-MAXITER = 100
 
 
 @dataclass(frozen=True)

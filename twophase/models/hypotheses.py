@@ -18,6 +18,17 @@ from twophase._numerics.arrays import Floats
 class WaldTests(LikelihoodModelResults):
     """statsmodels' tests, on this package's record of the terms."""
 
+    @property
+    def degrees(self) -> Any:
+        """What gives contrasts their ``degrees_of`` freedom and joint tests their ``hotelling``."""
+        return None
+
+    def _with_degrees(self, degrees: Any) -> Any:
+        """Return these results as statsmodels must see them for one test."""
+        view = object.__new__(type(self))
+        view.__dict__ = vars(self) | {"df_resid_inference": degrees}
+        return view
+
     def cov_params(
         self,
         r_matrix: Any = None,
@@ -57,7 +68,11 @@ class WaldTests(LikelihoodModelResults):
 
     def t_test(self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None) -> Any:
         """Test linear hypotheses one at a time, as in ``t_test("x1 + x2 = 0")``."""
-        return super().t_test(self._constraints(r_matrix), cov_p, use_t)
+        matrix, values = self._constraints(r_matrix)
+        view = self
+        if self.degrees is not None:
+            view = self._with_degrees(self.degrees.degrees_of(matrix).squeeze()[()])
+        return LikelihoodModelResults.t_test(view, (matrix, values), cov_p, use_t)
 
     def wald_test(
         self,
@@ -77,7 +92,15 @@ class WaldTests(LikelihoodModelResults):
                 raise ValueError("The hypothesis uses a term whose standard error is withheld.")
             errors[errors == 0] = 1.0
             matrix, values = matrix / errors, values / errors
-        return super().wald_test((matrix, values), cov_p, invcov, use_f, df_constraints, scalar)
+        view = self
+        if self.degrees is not None and (use_f is None or use_f):
+            degrees, factor = self.degrees.hotelling(matrix)
+            view = self._with_degrees(degrees)
+            cov_p = np.asarray(self.cov_params_default if cov_p is None else cov_p) / factor
+            invcov = None if invcov is None else factor * np.asarray(invcov)
+        return LikelihoodModelResults.wald_test(
+            view, (matrix, values), cov_p, invcov, use_f, df_constraints, scalar
+        )
 
     @property
     def term_positions(self) -> dict[str, list[int]]:

@@ -18,6 +18,7 @@ from twophase._inputs.columns import Groups, as_groups, as_numbers, check_frame
 from twophase._inputs.rows import Rows
 from twophase._inputs.terms import Covariates, known_groups
 from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.degrees import Degrees
 from twophase._support.messages import check_alpha
 from twophase._support.report import Contents, FrameReport, Report
 from twophase._support.storage import Stored, write_atomically
@@ -62,6 +63,8 @@ class Results(Stored, WaldTests):
     ----------
     params, bse, tvalues, pvalues
         The estimates, their standard errors, and the Wald tests of each.
+    df : Series
+        Each parameter's degrees of freedom.
     cov_type : str
         The kind of variance.
     nobs : int
@@ -90,6 +93,7 @@ class Results(Stored, WaldTests):
         self.objective, self.is_likelihood = solution.llf, model.is_likelihood
         self.converged, self.iterations = solution.converged, solution.iterations
         self.withheld = solution.diverging
+        self.use_t = model.is_corrected
         self.nobs = len(model.sample.rows)
         self.df_model = len(self.params) - ("Intercept" in model.param_names)
         self.df_resid = self.nobs - len(self.params)
@@ -112,6 +116,38 @@ class Results(Stored, WaldTests):
         solution = self.model._solution_at(self.params)
         solution.diverging = self.withheld
         return solution
+
+    @cached_property
+    def degrees(self) -> Any:
+        """What gives contrasts their degrees of freedom; None where intervals are normal."""
+        if not self.use_t:
+            return None
+        if self.model._sample is None:
+            return self.kept_degrees
+        return Degrees.of(self.solution.influence, self.model.sample.weights)
+
+    @cached_property
+    def df_resid_inference(self) -> Any:
+        """The degrees of freedom of each parameter's t test, under statsmodels' name."""
+        return self.df_resid if self.degrees is None else self.degrees.by_parameter
+
+    @property
+    def df(self) -> pd.Series:
+        """Each parameter's degrees of freedom, which are infinite for a normal interval."""
+        return self._by_term(self.df_resid_inference if self.use_t else np.inf, "df")
+
+    def _by_term(self, values: Floats | float, name: str) -> pd.Series:
+        return pd.Series(np.where(self.withheld, np.nan, values), self.model.param_names, name=name)
+
+    def combination_errors(self, x: Floats) -> tuple[Floats, Floats]:
+        """Return the standard error and degrees of freedom of rows ``x`` times the first parameters."""
+        own = slice(x.shape[1])
+        variance = np.maximum(np.einsum("ij,ij->i", x @ self.covariance[own, own], x), 0.0)
+        variance[x[:, self.withheld[own]].any(axis=1)] = np.nan
+        if self.degrees is None:
+            return np.sqrt(variance), np.full(len(x), np.inf)
+        contrasts = np.pad(x, [(0, 0), (0, len(self.params) - x.shape[1])])
+        return np.sqrt(variance), self.degrees.degrees_of(contrasts)
 
     @property
     def design(self) -> Design | None:
@@ -284,6 +320,10 @@ class Results(Stored, WaldTests):
         first, *others = self._summary_tables(alpha)
         first = first if xname is None else first.set_axis(xname)
         notes = list(self.notes)
+        if isinstance(self.degrees, Degrees) and not self.withheld.all():
+            fewest, most = (f"{each:,.0f}" for each in (self.df.min(), self.df.max()))
+            span = fewest if fewest == most else f"{fewest} to {most}"
+            notes.insert(0, f"Tests and intervals use Student's t, on {span} degrees of freedom.")
         if self.ratio_name and len(first):
             notes.insert(0, f"The confidence limits are of the {self.ratio_name}.")
         return Contents(title or self.model.title, facts, [first, *others], notes)
@@ -323,6 +363,8 @@ class Results(Stored, WaldTests):
 
     def _keep_before_removal(self) -> None:
         """Compute and hold what must outlive the data."""
+        if isinstance(self.degrees, Degrees):
+            self.kept_degrees = self.degrees.without_subjects()
 
 
 class ResultsWrapper(Stored, LikelihoodResultsWrapper):

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
 
 from twophase._inputs.columns import Column, Groups, as_list
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import as_times, requested_times
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.degrees import critical_value
 from twophase._numerics.intervals import Intervals
+from twophase._numerics.small_sample import TINY
 from twophase._support.messages import check_alpha, counted
 from twophase._support.warnings import ExtrapolationWarning, warn
 from twophase.models.baseline import Baseline, risk_limits
@@ -85,17 +86,42 @@ class SurvivalResults(Results):
             "alone, give intervals=False."
         )
 
-    def _critical_value(self, alpha: float) -> float:
-        return float(ndtri(1 - alpha / 2))
+    def _window_degrees(self, windows: Intervals) -> tuple[Floats, Floats]:
+        """Return the sandwich variance of each window's ``log_hazard``, and its degrees of freedom."""
+        raise NotImplementedError
 
-    def _limits(self, alpha: float) -> Floats:
-        """Return the multiples of a standard error for the estimate and its two limits."""
-        return np.array([[0.0], [-1.0], [1.0]]) * self._critical_value(check_alpha(alpha))
+    def _risk_degrees(self, request: RiskRequest) -> Floats | float:
+        """Return the degrees of freedom of each requested log cumulative hazard.
+
+        It is the sum of the baseline's and of a contrast. Their inverse degrees of freedom are
+        averaged by their variances, which costs no pass over the subjects for each profile.
+        """
+        if self.degrees is None or self.withheld.any():
+            return np.inf
+        windows, which = self._distinct_windows(request)
+        own_variance, own_degrees = (
+            np.zeros(len(windows.first)),
+            np.full(len(windows.first), np.inf),
+        )
+        used = windows.first < windows.last
+        if used.any():
+            nonempty = Intervals(windows.first[used], windows.last[used], windows.count)
+            own_variance[used], own_degrees[used] = self._window_degrees(nonempty)
+        deviations = request.profiles.covariates.exog - self.baseline.center
+        errors, degrees = (each[:, None] for each in self.combination_errors(deviations))
+        noise = (own_variance / own_degrees)[which] + errors**2 / degrees
+        return ((own_variance[which] + errors**2 + TINY) / (noise + TINY**2)).ravel()
+
+    def _limits(self, request: RiskRequest, alpha: float, intervals: bool = True) -> Floats:
+        """Return the multiples of a standard error for each estimate and its two limits."""
+        degrees = self._risk_degrees(request) if intervals else np.inf
+        return np.array([[0.0], [-1.0], [1.0]]) * critical_value(check_alpha(alpha), degrees)
 
     def _strata(self) -> Groups | None:
         return self.baseline.strata
 
     def _keep_before_removal(self) -> None:
+        super()._keep_before_removal()
         self.kept_baseline = self.baseline
 
     def _bic_size(self) -> int:
@@ -159,24 +185,27 @@ class SurvivalResults(Results):
             )
         return RiskRequest(profiles, wanted, starts, stops, strata, unobserved | (stops < starts))
 
+    def _distinct_windows(self, request: RiskRequest) -> tuple[Intervals, Ints]:
+        """Return the request's different windows, and which one each profile has at each time."""
+        every = self.baseline.windows(request.start, request.stop, request.strata)
+        which, keys = pd.factorize(every.first * (every.count + 1) + every.last)
+        first, last = np.divmod(keys, every.count + 1)
+        return Intervals(first, last, every.count), which.reshape(-1, len(request.times))
+
     def _log_hazard(self, request: RiskRequest, intervals: bool) -> tuple[Floats, Floats]:
         """Return each requested log cumulative hazard, and its standard error if ``intervals``."""
         baseline, covariates = self.baseline, request.profiles.covariates
-        every = baseline.windows(request.start, request.stop, request.strata)
-        which, keys = pd.factorize(every.first * (every.count + 1) + every.last)
-        first, last = np.divmod(keys, every.count + 1)
-        windows = Intervals(first, last, every.count)
-        which = which.reshape(-1, len(request.times))
+        windows, which = self._distinct_windows(request)
         relative = baseline.log_relative_hazard(covariates, self.params)
         log_hazard = (baseline.log_hazard(windows)[which] + relative[:, None]).ravel()
         if not intervals or self.withheld.any():
             return log_hazard, np.full(len(log_hazard), np.nan)
         deviations = covariates.exog - baseline.center
-        size = deviations.shape[1]
-        variance, covariance = np.zeros(len(keys)), np.zeros((len(keys), size))
+        count, size = len(windows.first), deviations.shape[1]
+        variance, covariance = np.zeros(count), np.zeros((count, size))
         used = windows.first < windows.last
         if used.any():
-            nonempty = Intervals(windows.first[used], windows.last[used], every.count)
+            nonempty = Intervals(windows.first[used], windows.last[used], windows.count)
             variance[used], covariance[used] = self._window_moments(nonempty)
         total = variance[which]
         total += ((deviations @ self.covariance[:size, :size]) * deviations).sum(axis=1)[:, None]
@@ -197,7 +226,7 @@ class SurvivalResults(Results):
         request = self.risk_request(newdata, times, start, extend)
         log_hazard, error = self._log_hazard(request, intervals=True)
         with np.errstate(over="ignore"):
-            hazard, lower, upper = np.exp(log_hazard + self._limits(alpha) * error)
+            hazard, lower, upper = np.exp(log_hazard + self._limits(request, alpha) * error)
             return request.tidy(
                 hazard=np.exp(log_hazard), se=hazard * error, lower=lower, upper=upper
             )
@@ -248,12 +277,13 @@ class SurvivalResults(Results):
         if others:
             requests = [fit.risk_request(newdata, times, start, extend) for fit in others]
             risk, se = competing_risks([self, *others], [request, *requests], intervals)
-            lower, upper = risk_limits(risk, se, self._limits(alpha)[-1])
+            lower, upper = risk_limits(risk, se, self._limits(request, alpha, intervals)[-1])
             return request.tidy(risk=risk, se=se, lower=lower, upper=upper)
         log_hazard, error = self._log_hazard(request, intervals)
         with np.errstate(over="ignore"):
             hazard = np.exp(log_hazard)
-            _, lower, upper = -np.expm1(-np.exp(log_hazard + self._limits(alpha) * error))
+            limits = log_hazard + self._limits(request, alpha, intervals) * error
+            _, lower, upper = -np.expm1(-np.exp(limits))
         se = np.exp(log_hazard - hazard) * error
         return request.tidy(risk=-np.expm1(-hazard), se=se, lower=lower, upper=upper)
 

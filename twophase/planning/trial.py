@@ -147,7 +147,7 @@ class Analyst:
             return imputer.fit(imputations=_IMPUTATIONS, rng=rng, progress=False)
         chosen: dict[str, Any] = {}
         if model.kind == "longitudinal":
-            chosen["estimator"] = "acml" if estimator == "ACML" else "wl"
+            chosen["estimator"] = "acml" if estimator == "ACML" else "weighted"
         fit = model.build(cohort, design, **chosen).fit()
         return rake(fit, impute=self._imputation_formula()) if estimator == "raked" else fit
 

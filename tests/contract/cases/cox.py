@@ -9,6 +9,8 @@ def case_cohort(data):
 SURVIVAL = (tp.CoxPH, "Surv(time, event)", cohort)
 CASES = [
     Case("cox", *SURVIVAL, is_likelihood=True, works_in_mice=True),
-    Case("cox-ipw", *SURVIVAL, case_cohort),
+    Case("cox-weighted", *SURVIVAL, case_cohort),
+    Case("cox-ipw", *SURVIVAL, case_cohort, {"estimator": "ipw"}),
+    Case("cox-borgan-iii", *SURVIVAL, case_cohort, {"estimator": "borgan-iii"}),
     Case("cox-prentice", *SURVIVAL, case_cohort, {"estimator": "prentice"}),
 ]

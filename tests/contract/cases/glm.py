@@ -10,6 +10,7 @@ LOGISTIC = {"family": "binomial"}
 CASES = [
     Case("glm-linear", tp.GLM, "y", cohort, is_likelihood=True, works_in_mice=True),
     Case("glm-logistic", tp.GLM, "event", cohort, options=LOGISTIC, is_likelihood=True),
-    Case("glm-ipw", tp.GLM, "event", cohort, case_control, LOGISTIC),
+    Case("glm-weighted", tp.GLM, "event", cohort, case_control, LOGISTIC),
+    Case("glm-ipw", tp.GLM, "event", cohort, case_control, LOGISTIC | {"estimator": "ipw"}),
     Case("glm-offset", tp.GLM, "event", cohort, case_control, LOGISTIC | {"estimator": "offset"}),
 ]

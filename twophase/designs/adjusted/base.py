@@ -40,6 +40,11 @@ class AdjustedDesign(Design):
         return getattr(self.parent, "cells", None)
 
     @property
+    def baseline_strata(self) -> Ints | None:
+        """The sampling strata of the original draw."""
+        return self.parent.baseline_strata
+
+    @property
     def unadjusted(self) -> Design:
         """The design that the sample was drawn by."""
         return self.parent.unadjusted
@@ -62,8 +67,10 @@ class AdjustedDesign(Design):
 
     def require_outcome_fractions(self, who: str, members: Ints, is_case: Bools) -> Floats:
         """Return the fractions of the original draw; the adjustment stays in the weights."""
-        places = np.searchsorted(self.parent.sample, self.sample[members])
-        return self.parent.require_outcome_fractions(who, places, is_case)
+        return self.parent.require_outcome_fractions(who, self._in_parent(members), is_case)
+
+    def _in_parent(self, members: Ints) -> Ints:
+        return np.searchsorted(self.parent.sample, self.sample[members])
 
     def _own_columns(self) -> dict[str, Any]:
         return self.parent._own_columns()

@@ -19,7 +19,7 @@ from twophase._inputs.columns import (
     get_column,
     truth_of,
 )
-from twophase._numerics.arrays import Bools, Floats
+from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.raking import independent_columns
 from twophase._numerics.scaling import standardize
 from twophase._support.warnings import WeightWarning, warn
@@ -110,6 +110,15 @@ class NonresponseAdjusted(AdjustedDesign):
     def phase_two(self, influence: Floats) -> Floats:
         """Apply the variance that sampling and nonresponse add together."""
         return self.both_phases(influence) - self.phase_one(influence)
+
+    def require_subcohort(
+        self, who: str, members: Ints, is_case: Bools, *, failed_assays: bool = False
+    ) -> Any:
+        """Return the subcohort as it was drawn, to an estimator that allows for failed assays."""
+        if not failed_assays:
+            return super().require_subcohort(who, members, is_case)
+        places = self._in_parent(members)
+        return self.parent.require_subcohort(who, places, is_case, failed_assays=True)
 
     def _adjust(self, multiplicity: Floats, weights: Floats) -> Floats:
         return self.response.reweight(multiplicity[self.parent.sample], weights)

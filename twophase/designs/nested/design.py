@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Column, Columns, Groups
-from twophase._numerics.arrays import Bools, Floats
+from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.eligibility import Eligibility
 from twophase._support.messages import check_count, counted
 from twophase._support.parallel import Seed
@@ -301,6 +301,12 @@ class NestedCaseControl(Design):
         """Perturb the subjects and the draws, as Cai and Zheng do, with exponential multipliers."""
         multipliers = rng.standard_exponential(self.cohort_size)
         return Replicate(multipliers, self.samuelsen.perturbed_weights(multipliers, rng))
+
+    @property
+    def baseline_strata(self) -> Ints:
+        """Each subject's matching stratum, crossed with its level of counter-matching."""
+        rules = self.risk_sets.rules
+        return rules.pools_of(rules.strata.codes, np.arange(len(self.subjects)))
 
     @property
     def description(self) -> str:

@@ -88,6 +88,11 @@ class SmoothedNestedCaseControl(Design):
         return self.source.cells
 
     @property
+    def baseline_strata(self) -> Ints:
+        """Each subject's matching stratum, crossed with its level of counter-matching."""
+        return self.source.baseline_strata
+
+    @property
     def description(self) -> str:
         """The design in a few words."""
         return f"{self.source.description}, with smoothed probabilities"

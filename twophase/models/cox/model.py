@@ -23,11 +23,13 @@ from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
-from twophase.models.base import Model
+from twophase.models.base import MAXITER, Model
 from twophase.models.cox.candidates import CoxCandidates
-from twophase.models.cox.estimators import ESTIMATORS, Weighting, choose_weighting
+from twophase.models.cox.corrected import CorrectedSolution, JackknifedSolution
+from twophase.models.cox.estimators import ESTIMATORS, choose_weighting
 from twophase.models.cox.results import CoxPHResults
 from twophase.models.cox.solution import MAX_STEP, CoxSolution
+from twophase.models.cox.weighting import Weighting
 
 TIES = ("efron", "breslow")
 _TOLERABLE_NOISE = 0.05
@@ -57,6 +59,8 @@ class CoxPH(Model):
     title = "Cox proportional-hazards regression"
     _results_class = CoxPHResults
     _data_names = ("status", "entry", "offset", "strata")
+    # Format version 1 may lack this, and then gives Prentice's estimator Self and Prentice's errors.
+    own_sandwich = False
 
     def __init__(
         self,
@@ -68,7 +72,7 @@ class CoxPH(Model):
         strata: ArrayLike | None = None,
         offset: ArrayLike | None = None,
         design: Design | None = None,
-        estimator: str = "ipw",
+        estimator: str = "weighted",
         ties: str = "efron",
         id: ArrayLike | None = None,
     ) -> None:
@@ -95,7 +99,7 @@ class CoxPH(Model):
         data: pd.DataFrame,
         design: Design | None = None,
         *,
-        estimator: str = "ipw",
+        estimator: str = "weighted",
         ties: str = "efron",
         id: Column | None = None,
         subset: Column | None = None,
@@ -111,9 +115,12 @@ class CoxPH(Model):
             The cohort, or its sampled rows. Unsampled rows may be empty.
         design : design, optional
             How the measured subjects were chosen. None means that everyone was measured.
-        estimator : {"ipw", "prentice", "self-prentice", "lin-ying", "borgan-i", "borgan-ii"}
-            Inverse probability weighting works under any design that has weights. The others
-            need a ``CaseCohort`` design, and only Borgan's allow it strata.
+        estimator : str
+            ``"weighted"`` works under any design that has weights, and is corrected for thin risk
+            sets and small samples. ``"ipw"`` is the textbook weighted fit, as R's survey gives it.
+            With no design the two are the same. A ``CaseCohort`` design also allows ``"prentice"``,
+            ``"self-prentice"``, ``"lin-ying"``, ``"barlow"``, ``"borgan-i"``, ``"borgan-ii"`` and
+            ``"borgan-iii"``.
         ties : {"efron", "breslow"}
             How tied event times are handled.
         id : str or Series, optional
@@ -156,7 +163,7 @@ class CoxPH(Model):
             raise ValueError(f"{labels['outcome']} has no events in the rows analysed.")
         if not sample.one_row_each:
             follow_up.refuse_overlap(sample.subjects, sample.ids)
-        self.estimator, self.ties = estimator, ties
+        self.estimator, self.ties, self.own_sandwich = estimator, ties, True
         self.status, self.entry = follow_up.event, follow_up.entry
         self.offset, self.strata = covariates.offset, covariates.strata
         self.has_offset = self.offset is not None
@@ -164,7 +171,13 @@ class CoxPH(Model):
             np.bincount(sample.subjects[self.status]).max() > 1
         )
         self._attach(follow_up.exit, covariates.exog, sample, **labels)
-        self.weighting  # noqa: B018 (refuses a design that the estimator cannot use)
+        # This also refuses a design that the estimator cannot use.
+        self._published = self.weighting.is_model_based("design")
+
+    @property
+    def published_variance(self) -> bool:
+        """Whether ``cov_type="design"`` is the inverse information plus the subcohort's variance."""
+        return self._published if self.own_sandwich else self.estimator != "ipw"
 
     @property
     def follow_up(self) -> FollowUp:
@@ -185,11 +198,10 @@ class CoxPH(Model):
     @cached_property
     def weighting(self) -> Weighting:
         """The estimator's weights and variance."""
-        sample = self.sample
         risk_sets, x, _ = self._sorted
         offset = None if self.offset is None else self.offset[risk_sets.order]
         efron = self.ties == "efron"
-        return choose_weighting(self.estimator, self.status, sample, risk_sets, x, offset, efron)
+        return choose_weighting(self, risk_sets, x, offset, efron)
 
     @cached_property
     def cohort_likelihood(self) -> PartialLikelihood:
@@ -245,25 +257,31 @@ class CoxPH(Model):
             maxiter=maxiter,
             max_step=MAX_STEP,
         )
-        solution = CoxSolution(self, maximum.params, maximum.at).found_by(maximum)
+        solution = self._solution(maximum.params, maximum.at, maximum.converged).found_by(maximum)
         solution.diverging |= collapsed(maximum.at.information, null)
         if self.strata is not None and self.design is not None and len(zero):
             self._report_thin_strata(solution)
         return solution
 
+    def _solution(self, beta: Floats, at: PartialLikelihoodAt, converged: bool) -> CoxSolution:
+        if self.is_corrected:
+            return CorrectedSolution(self, beta, at, converged)
+        return (JackknifedSolution if self.weighting.jackknifed else CoxSolution)(self, beta, at)
+
     def _report_thin_strata(self, solution: CoxSolution) -> None:
-        noise = self._objective.risk_set_noise()
+        noise = 0.0 if self.weighting.holds_in_thin_strata else self._objective.risk_set_noise()
         if noise > _TOLERABLE_NOISE:
             message = (
-                "The strata have so few sampled subjects at risk that weighting overstates the "
-                f"coefficients, by roughly {noise:.0%} or more. Merge strata, or use an estimator "
-                "that needs no weights: 'prentice' with cov_type='bootstrap', ConditionalLogit, "
-                "SieveCoxPH or MultipleImputation."
+                f"The strata have so few sampled subjects at risk that estimator={self.estimator!r} "
+                f"overstates the coefficients, by roughly {noise:.0%} or more. The default "
+                "estimator corrects for this."
             )
             solution.notes.append(warn(WeightWarning, message))
 
     def _solution_at(self, params: Floats) -> CoxSolution:
-        return CoxSolution(self, params * self.scaling.spread, self._at(params))
+        if self.is_corrected:  # the estimates are a step away from the maximum
+            return self._maximize(params, MAXITER)
+        return self._solution(params * self.scaling.spread, self._at(params), converged=True)
 
     def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
         weighting, spread = self.weighting, self.scaling.spread
@@ -273,6 +291,8 @@ class CoxPH(Model):
         return maximum.params / spread, maximum.diverging | lost | (not maximum.converged)
 
     def _default_cov_type(self) -> str:
+        if self.estimator == "barlow":
+            return "robust"
         # A subject's repeated events are seldom independent, as the information takes them to be.
         return "robust" if self.recurrent and self.is_likelihood else super()._default_cov_type()
 

@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import stats
 
 from twophase._numerics.arrays import Floats
+from twophase._numerics.degrees import Degrees
 from twophase._numerics.partial_likelihood import PartialLikelihoodAt
 from twophase._support.messages import check_choice
 from twophase.models.cox.solution import CoxSolution
@@ -35,18 +36,24 @@ def proportional_hazards_test(
     variance: Floats = np.zeros_like(projection)
     if weighting.is_model_based(cov_type):
         variance += at.weighted_information(times**2) - projection @ cross_information
+    small_sample = None
     if cov_type != "nonrobust":
         pairs = zip(at.score_parts(times), at.score_parts(), strict=True)
         event_part, risk_part = (timed - projection @ plain for timed, plain in pairs)
         units = weighting.units(event_part, risk_part, cov_type)
         variance += units.T @ weighting.spread(units, cov_type)
+        small_sample = Degrees.of(units, weighting.weights) if solution.model.is_corrected else None
     rows = {}
     for name, own in (terms | {"GLOBAL": list(range(len(score)))}).items():
         block = variance[np.ix_(own, own)]
         degrees = np.linalg.matrix_rank(block, rtol=1e-10, hermitian=True)
         inverse = np.linalg.pinv(block, rtol=1e-10, hermitian=True)
         statistic = np.nan if solution.diverging[own].any() else score[own] @ inverse @ score[own]
-        rows[name] = statistic, degrees, stats.chi2.sf(statistic, degrees)
+        pvalue = stats.chi2.sf(statistic, degrees)
+        if small_sample is not None:
+            denominator, factor = small_sample.hotelling(np.eye(len(score))[own])
+            pvalue = stats.f.sf(factor * statistic / max(degrees, 1), degrees, denominator)
+        rows[name] = statistic, degrees, pvalue
     return pd.DataFrame.from_dict(rows, "index", columns=["statistic", "df", "pvalue"])
 
 

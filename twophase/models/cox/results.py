@@ -10,6 +10,7 @@ from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
 from twophase.models.baseline import Baseline, has_delayed_entry, observed_spans
 from twophase.models.cox.proportionality import proportional_hazards_test
+from twophase.models.cox.solution import CoxSolution
 from twophase.models.joint_errors import HazardErrors
 from twophase.models.survival import SurvivalResults
 
@@ -36,13 +37,20 @@ class CoxPHResults(SurvivalResults):
     def _window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
         if self.bootstrap is not None:
             return self.solution.bootstrap_moments(windows, self.bootstrap)
-        return self.solution.window_moments(windows, self.cov_type, self.covariance)
+        return self._errors.window_moments(windows, self.cov_type, self.covariance)
+
+    def _window_degrees(self, windows: Intervals) -> tuple[Floats, Floats]:
+        return self.solution.window_degrees(windows)
+
+    @property
+    def _errors(self) -> CoxSolution:
+        return self.solution.under(self.cov_type)
 
     def _hazard_errors(self, by_slot: Floats, by_params: Floats) -> HazardErrors:
-        return HazardErrors(influence=self.solution.hazard_influence(by_slot, by_params))
+        return HazardErrors(influence=self._errors.hazard_influence(by_slot, by_params))
 
     def _variance_name(self) -> str:
-        if self.cov_type == "design" and self.model.estimator != "ipw":
+        if self.cov_type == "design" and self.model.published_variance:
             return "design-based, inverse information plus phase two"
         return super()._variance_name()
 
@@ -116,9 +124,10 @@ class CoxPHResults(SurvivalResults):
         Returns
         -------
         DataFrame
-            The chi-squared ``statistic``, ``df`` and ``pvalue``, by term and in the row ``GLOBAL``.
+            The ``statistic``, ``df`` and ``pvalue``, by term and in the row ``GLOBAL``. The statistic
+            is chi-squared in large samples; the default weighted fit refers it to Hotelling's law.
         """
         if not len(self.params):
             raise ValueError("The model has no covariates to test.")
         cov_type = self.cov_type if self.bootstrap is None else "design"
-        return proportional_hazards_test(self.solution, cov_type, transform, self.term_positions)
+        return proportional_hazards_test(self._errors, cov_type, transform, self.term_positions)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from twophase._numerics.arrays import Floats
+from twophase._numerics.degrees import column_degrees
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.newton import invert_information, maximize
 from twophase._numerics.partial_likelihood import PartialLikelihoodAt
 from twophase._support.parallel import replicate_rng
 from twophase.models.base import Bootstrap, Solution
+from twophase.models.cox.weighting import Weighting
 
 if TYPE_CHECKING:
     from twophase.models.cox.model import CoxPH
@@ -22,28 +25,44 @@ _CHUNK_CELLS = 2**18
 
 
 class CoxSolution(Solution):
-    """The kernels work on standardized covariates; ``spread`` turns their results back.
-
-    Attributes
-    ----------
-    at : the cohort's estimated likelihood at the estimates, for the baseline and the residuals.
-    """
+    """The kernels work on standardized covariates; ``spread`` turns their results back."""
 
     model: CoxPH
 
     def __init__(self, model: CoxPH, beta: Floats, objective: PartialLikelihoodAt) -> None:
         self.spread = model.scaling.spread
         super().__init__(model, beta / self.spread, objective.value)
-        self.beta, self.weighting = beta, model.weighting
-        own = objective.likelihood is model.cohort_likelihood
-        self.at = objective if own else model.cohort_likelihood(beta)
-        self._is_maximum = own
+        self.beta = beta
+        if objective.likelihood is model.cohort_likelihood:
+            self.at = self.maximum = objective
+
+    @cached_property
+    def at(self) -> PartialLikelihoodAt:
+        """The cohort's estimated likelihood at the estimates, for the baseline and the residuals."""
+        return self.model.cohort_likelihood(self.beta)
+
+    @cached_property
+    def weighting(self) -> Weighting:
+        """Turns any statistic's parts into influence values."""
+        return self.model.weighting
+
+    def under(self, cov_type: str) -> CoxSolution:
+        """Return the solution from which a kind of variance is taken."""
+        return self._sandwich if cov_type == "robust" else self
+
+    @cached_property
+    def _sandwich(self) -> CoxSolution:
+        weighting = self.model.weighting.for_sandwich()
+        if weighting is self.model.weighting:
+            return self
+        at = weighting.cohort_likelihood()(self.beta)
+        other = CoxSolution(self.model, self.beta, at)
+        other.weighting, other.maximum, other.diverging = weighting, at, self.diverging
+        return other
 
     @cached_property
     def maximum(self) -> PartialLikelihoodAt:
         """The cohort's estimated likelihood at its own maximum, where variances are taken."""
-        if self._is_maximum:
-            return self.at
         return maximize(self.model.cohort_likelihood, self.beta, max_step=MAX_STEP).at
 
     @cached_property
@@ -62,14 +81,21 @@ class CoxSolution(Solution):
         scores = self.weighting.influence(*self.maximum.score_parts())
         return scores @ (self.scaled_inverse / self.spread)
 
+    def units(self, cov_type: str) -> Floats:
+        """Return the values by subject that the standardized coefficients' variance is made of."""
+        scores = self.weighting.units(*self.maximum.score_parts(), cov_type)
+        return (self.scaled_inverse @ scores.T).T
+
     def covariance(self, cov_type: str) -> Floats:
         """Return the covariance of the coefficients."""
-        covariance = self.inverse_information * self.weighting.is_model_based(cov_type)
         if cov_type == "nonrobust":
-            return covariance
-        scores = self.weighting.units(*self.maximum.score_parts(), cov_type)
-        bread = self.scaled_inverse / self.spread
-        return covariance + bread.T @ (scores.T @ self.weighting.spread(scores, cov_type)) @ bread
+            return self.inverse_information
+        weighting, own = self.model.weighting, self.under(cov_type)
+        units = own.units(cov_type)
+        scaled = units.T @ weighting.spread(units, cov_type)
+        if weighting.is_model_based(cov_type):
+            scaled += own.scaled_inverse
+        return scaled / np.outer(self.spread, self.spread)
 
     def hazard_and_slope(self, windows: Intervals) -> tuple[Floats, Floats]:
         """Return each window's hazard at ``maximum``, and its log's m-by-p slope in ``params``."""
@@ -78,11 +104,25 @@ class CoxSolution(Solution):
         sums = windows.integrals(per_slot, exact=windows.subtracts)
         return sums[0], -(sums[1:] / sums[0]).T * self.spread
 
-    def hazard_parts(self, first: np.ndarray, last: np.ndarray) -> tuple[Floats, Floats]:
-        """Return the parts (see ``Weighting``) of some windows' hazards, at fixed coefficients."""
-        slots = self.maximum.sets.event_slots
-        covered = (first[:, None] <= slots) & (slots < last[:, None])
-        return self.maximum.hazard_parts(covered.astype(np.float64))
+    def _hazard_parts(self, windows: Intervals) -> Iterator[tuple[slice, tuple[Floats, Floats]]]:
+        """Yield a few windows at a time, and their hazards' parts at fixed coefficients."""
+        at = self.maximum
+        slots, step = at.sets.event_slots, max(1, _CHUNK_CELLS // len(at.relative_risk))
+        for start in range(0, len(windows.first), step):
+            chunk = slice(start, start + step)
+            covered = (windows.first[chunk, None] <= slots) & (slots < windows.last[chunk, None])
+            yield chunk, at.hazard_parts(covered.astype(np.float64))
+
+    def window_degrees(self, windows: Intervals) -> tuple[Floats, Floats]:
+        """Return the sandwich variance of each window's log hazard, and its degrees of freedom."""
+        (hazard, slope), weighting = self.hazard_and_slope(windows), self.weighting
+        variance, degrees = np.empty((2, len(hazard)))
+        for chunk, parts in self._hazard_parts(windows):
+            influence = weighting.influence(*parts) / hazard[chunk]
+            influence += self.influence @ slope[chunk].T
+            influence *= weighting.weights[:, None]
+            variance[chunk], degrees[chunk] = (influence**2).sum(axis=0), column_degrees(influence)
+        return variance, degrees
 
     def hazard_influence(self, by_slot: Floats, by_params: Floats) -> Floats:
         """Return the subjects' influence on functions with these slopes in log jumps and params."""
@@ -105,12 +145,8 @@ class CoxSolution(Solution):
             per_slot = at.sets.sum_events(at.jumps / at.totals)
             own_variance += windows.integrals(per_slot, exact=windows.subtracts)
         if cov_type != "nonrobust":
-            scores = weighting.units(*at.score_parts(), cov_type)
-            coefficients = weighting.spread(scores, cov_type) @ (self.scaled_inverse / self.spread)
-            step = max(1, _CHUNK_CELLS // len(at.relative_risk))
-            for start in range(0, len(hazard), step):
-                chunk = slice(start, start + step)
-                parts = self.hazard_parts(windows.first[chunk], windows.last[chunk])
+            coefficients = weighting.spread(self.units(cov_type), cov_type) / self.spread
+            for chunk, parts in self._hazard_parts(windows):
                 units = weighting.units(*parts, cov_type)
                 own_variance[chunk] += np.einsum(
                     "ij,ij->j", units, weighting.spread(units, cov_type)
@@ -127,7 +163,7 @@ class CoxSolution(Solution):
         hazard = windows.integrals(self.at.sets.sum_events(self.at.jumps), exact=windows.subtracts)
         for own, number, params in zip(ratios, bootstrap.numbers, bootstrap.params, strict=True):
             replicate = self.model.sample.replicate(replicate_rng(bootstrap.entropy, number))
-            at = self.weighting.cohort_likelihood(replicate)(params * self.spread)
+            at = self.model.weighting.cohort_likelihood(replicate)(params * self.spread)
             jumps = at.sets.sum_events(at.jumps) * np.exp(self.at.shift - at.shift)
             own[:] = windows.integrals(jumps, exact=windows.subtracts) / hazard
         ratios -= ratios.mean(axis=0)

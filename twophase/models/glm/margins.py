@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr, ndtri
+from scipy.special import stdtr
 
 from twophase._inputs.columns import as_groups
 from twophase._inputs.rows import Rows
 from twophase._inputs.terms import Covariates
 from twophase._numerics.arrays import Floats, group_representatives
+from twophase._numerics.degrees import column_degrees, critical_value
 from twophase._support.messages import check_alpha, some
 from twophase._support.report import Contents, Report
 
@@ -32,6 +33,7 @@ class MarginalEffects:
     names: list[str]
     margeff: Floats
     margeff_cov: Floats
+    df: Floats | float = np.inf
 
     @property
     def margeff_se(self) -> Floats:
@@ -46,16 +48,18 @@ class MarginalEffects:
     @property
     def pvalues(self) -> Floats:
         """The two-sided p-values."""
-        return 2 * ndtr(-np.abs(self.tvalues))
+        return 2 * stdtr(self.df, -np.abs(self.tvalues))
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """Return the lower and upper limits of each effect."""
-        margin = ndtri(1 - check_alpha(alpha) / 2) * self.margeff_se
+        margin = critical_value(check_alpha(alpha), self.df) * self.margeff_se
         return np.column_stack([self.margeff - margin, self.margeff + margin])
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return a row for each variable, or for each of its levels after the first."""
-        columns = ["dy/dx", "std err", "z", "P>|z|", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+        letter = "z" if np.isinf(self.df).all() else "t"
+        columns = ["dy/dx", "std err", letter, f"P>|{letter}|"]
+        columns += [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
         table = [self.margeff, self.margeff_se, self.tvalues, self.pvalues, self.conf_int(alpha)]
         return pd.DataFrame(np.column_stack(table), self.names, columns)
 
@@ -90,6 +94,9 @@ def marginal_effects(results: Any, variables: Sequence[str] | None, dummy: bool)
         through_params, applied = results.solution.influence @ gradient, spread(own)
         cross = through_params.T @ applied
         covariance += own.T @ applied + cross + cross.T
+        if results.use_t:
+            degrees = column_degrees((own + through_params) * sample.weights[:, None])
+            return MarginalEffects(names, estimates, covariance, degrees)
     return MarginalEffects(names, estimates, covariance)
 
 

@@ -27,7 +27,7 @@ from twophase._support.messages import check_choice, counted
 from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
-from twophase.models.base import Model
+from twophase.models.base import MAXITER, Model
 from twophase.models.glm.candidates import GLMCandidates
 from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.results import GLMResults
@@ -35,6 +35,7 @@ from twophase.models.glm.solution import GLMSolution
 from twophase.models.glm.standardized import Standardized
 
 ESTIMATORS = {
+    "weighted": "weighted, with small-sample corrections",
     "ipw": "inverse probability weighting",
     "offset": "logistic, offset by the sampling fractions",
 }
@@ -71,7 +72,7 @@ class GLM(Model):
         *,
         offset: ArrayLike | None = None,
         design: Design | None = None,
-        estimator: str = "ipw",
+        estimator: str = "weighted",
         id: ArrayLike | None = None,
     ) -> None:
         given = ArrayInput(endog, exog, design, id, offset=offset)
@@ -100,7 +101,7 @@ class GLM(Model):
         design: Design | None = None,
         *,
         family: families.Family | str | None = None,
-        estimator: str = "ipw",
+        estimator: str = "weighted",
         id: Column | None = None,
         subset: Column | None = None,
     ) -> Self:
@@ -117,8 +118,9 @@ class GLM(Model):
             How the measured subjects were chosen. None means that everyone was measured.
         family : statsmodels family or {"gaussian", "binomial", "poisson", "gamma"}
             The default is the Gaussian. A binomial outcome is an indicator.
-        estimator : {"ipw", "offset"}
-            Inverse probability weighting works under any design that has weights. ``"offset"`` is
+        estimator : {"weighted", "ipw", "offset"}
+            ``"weighted"`` works under any design that has weights, and is corrected for small
+            samples. ``"ipw"`` is the textbook weighted fit, as R's survey gives it. ``"offset"`` is
             for logistic models of the outcome that the sample was drawn on. It is more efficient,
             and relies on the model being right within every sampling stratum. Its coefficients and
             risks are the cohort's, those of the matched variables included.
@@ -176,11 +178,13 @@ class GLM(Model):
         """Each row's chance of being sampled as a control and as a case, n-by-2."""
         who, sample = "estimator='offset'", self.sample
         if not is_logistic(self.family):
-            raise ValueError(f"{who} is for the binomial family with the logit link. Use 'ipw'.")
+            raise ValueError(
+                f"{who} is for the binomial family with the logit link. Use estimator='weighted'."
+            )
         if sample.design is None:
             raise ValueError(f"{who} needs a design, such as CaseControl; with none, leave it out.")
         if self.clustered:
-            raise ValueError(f"{who} takes one row a subject. Use 'ipw'.")
+            raise ValueError(f"{who} takes one row a subject. Use estimator='weighted'.")
         return sample.design.require_outcome_fractions(who, sample.subjects, self.endog == 1)
 
     @cached_property
@@ -189,7 +193,7 @@ class GLM(Model):
 
         The offset fit weights a row by its sampling fraction, which cancels its design weight.
         """
-        if self.estimator == "ipw":
+        if self.estimator != "offset":
             return 1.0
         return np.where(self.endog == 1, self._fractions[:, 1], self._fractions[:, 0])
 
@@ -295,10 +299,12 @@ class GLM(Model):
         solution = GLMSolution(self, standardized.to_params @ maximum.params, maximum.at)
         solution.found_by(maximum).diverging = standardized.diverging(maximum)
         solution.notes += self._assumptions()
+        if self.is_corrected:
+            solution.correct(maximum.params)
         return solution
 
     def _assumptions(self) -> list[str]:
-        if self.estimator == "ipw" or self.design is None or not self.design.selected_on:
+        if self.estimator != "offset" or self.design is None or not self.design.selected_on:
             return []
         known = self.param_names if self.terms is None else self.terms.formula.columns
         outside = [
@@ -312,6 +318,8 @@ class GLM(Model):
         ]
 
     def _solution_at(self, params: Floats) -> GLMSolution:
+        if self.is_corrected:  # the estimates are a step away from the maximum
+            return self._maximize(params, MAXITER)
         return GLMSolution(self, params, self._at(params)[0])
 
     def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:

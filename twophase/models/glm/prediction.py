@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 
 from twophase._numerics.arrays import Floats
+from twophase._numerics.degrees import critical_value
 from twophase._support.messages import check_alpha
 from twophase.models.glm.family import GLMFamily
 
@@ -18,12 +18,13 @@ class Prediction:
     """Predicted means, or linear predictors where ``kind`` is None.
 
     Intervals are for the mean, not for a new outcome. They are made on the scale of the link, so a
-    logistic model's stay between 0 and 1.
+    logistic model's stay between 0 and 1. ``df`` holds their degrees of freedom.
     """
 
     row_labels: pd.Index
     linear: Floats
     linear_se: Floats
+    df: Floats
     kind: GLMFamily | None
 
     @property
@@ -41,7 +42,7 @@ class Prediction:
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """Return the lower and upper limits, n-by-2."""
-        margin = ndtri(1 - check_alpha(alpha) / 2) * self.linear_se
+        margin = critical_value(check_alpha(alpha), self.df) * self.linear_se
         limits = np.column_stack([self.linear - margin, self.linear + margin])
         return limits if self.kind is None else np.sort(self.kind.mean(limits), axis=1)
 

@@ -84,11 +84,10 @@ class GLMResults(Results):
         else:
             profiles = self.profiles(exog)
             covariates, index, rows = profiles.covariates, profiles.frame.index, profiles.complete
-        x, (eta, se) = covariates.exog, np.full((2, len(index)), np.nan)
-        variance = np.einsum("ij,ij->i", x @ self.covariance, x)
-        variance[x[:, self.withheld].any(axis=1)] = np.nan
-        eta[rows], se[rows] = self.linear_predictor(covariates), np.sqrt(np.maximum(variance, 0))
-        return Prediction(index, eta, se, self.model.kind if which == "mean" else None)
+        eta, se, df = np.full((3, len(index)), np.nan)
+        eta[rows] = self.linear_predictor(covariates)
+        se[rows], df[rows] = self.combination_errors(covariates.exog)
+        return Prediction(index, eta, se, df, self.model.kind if which == "mean" else None)
 
     def get_margeff(
         self,

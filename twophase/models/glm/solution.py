@@ -7,9 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats
-from twophase._numerics.glm import QuasiLikelihoodAt
+from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.glm import QuasiLikelihoodAt, weighted_gram
 from twophase._numerics.newton import invert_information
+from twophase._numerics.small_sample import (
+    RowCurvature,
+    bias_step,
+    inflated_influence,
+    quadratic_forms,
+)
 from twophase.models.base import Solution
 
 if TYPE_CHECKING:
@@ -19,7 +25,7 @@ _RIDGE = 1e-10
 
 
 class GLMSolution(Solution):
-    """``at`` is the objective at the estimates; ``scale`` is the estimated dispersion."""
+    """``at`` is the objective at its maximum; ``scale`` is the estimated dispersion."""
 
     model: GLM
 
@@ -29,25 +35,74 @@ class GLMSolution(Solution):
         self.scale = model.dispersion(at.eta, len(params))
 
     @cached_property
-    def _bread(self) -> Floats:
-        """The matrix that turns a score in the standardized coefficients into a step in ``params``."""
-        information = self.at.expected_information
+    def _inverse(self) -> Floats:
+        """The inverse information of the standardized coefficients."""
+        return self._invert(self.at.expected_information)
+
+    def _invert(self, information: Floats) -> Floats:
         if self.diverging.any():  # or rounding in the flat direction would swamp the finite terms
             information = information + _RIDGE * information.trace() * np.eye(len(information))
-        return self.model.standardized.to_params @ invert_information(information)
+        return invert_information(information)
 
     @cached_property
     def inverse_information(self) -> Floats:
         """The model-based covariance."""
         standardized = self.model.standardized
-        return self._bread @ standardized.to_params.T * (self.scale / standardized.dispersion)
+        change = standardized.to_params
+        return change @ self._inverse @ change.T * (self.scale / standardized.dispersion)
+
+    @cached_property
+    def _subjects(self) -> Ints | None:
+        """Each row's subject; None if the rows are the subjects, in order."""
+        sample = self.model.sample
+        return None if np.array_equal(sample.subjects, np.arange(sample.count)) else sample.subjects
+
+    def _by_subject(self, x: Floats, emphasis: Floats | float = 1.0) -> Floats:
+        """Sum p-by-n values times the rows' unweighted scores by subject."""
+        model = self.model
+        rows = (x * (self.at.row_scores * (emphasis / model.standardized.dispersion))).T
+        return rows if self._subjects is None else model.sample.by_subject(rows)
 
     @cached_property
     def influence(self) -> Floats:
         """Unweighted influence values by subject."""
-        model, sample = self.model, self.model.sample
-        rows = self._bread @ self.at.likelihood.x
-        rows *= self.at.row_scores * (model.emphasis / model.standardized.dispersion)
-        if np.array_equal(sample.subjects, np.arange(sample.count)):
-            return rows.T
-        return sample.by_subject(rows.T)
+        bread = self.model.standardized.to_params @ self._inverse
+        return self._by_subject(bread @ self.at.likelihood.x, self.model.emphasis)
+
+    def correct(self, beta: Floats) -> None:
+        """Apply the small-sample corrections to the maximum ``beta``, where ``at`` stays."""
+        model, likelihood = self.model, self.at.likelihood
+        standardized, sample, x = model.standardized, model.sample, likelihood.x
+        assert sample.design is not None
+        second, third = self.at.curvatures()
+        second, third = second / standardized.dispersion, third * likelihood.weights
+        if model.kind.has_scale:
+            inverse, step = self._inverse, np.zeros(len(beta))
+            curvature = RowCurvature(x, second, third, self._subjects)
+            influence, _ = inflated_influence(
+                self._by_subject(x), inverse, curvature, sample.weights
+            )
+        else:
+            emphasis = self._bounding_emphasis(second)
+            second *= emphasis
+            inverse = self._invert(weighted_gram(x, second * likelihood.weights))
+            curvature = RowCurvature(x, second, third * emphasis, self._subjects)
+            influence = self._by_subject(inverse @ x, emphasis)
+            step = sample.weights @ influence
+        self.influence = (standardized.to_params @ influence.T).T
+        if self.converged:
+            step += bias_step(influence, inverse, curvature, sample.design.phase_two)
+            self.bias_step = standardized.to_params @ likelihood.possible_step(beta, step)
+            self.params = self.params + self.bias_step
+
+    def _bounding_emphasis(self, curvature: Floats) -> Floats:
+        """Return 1 / (1 + h / 2), where h is the leverage that a typical weight would add to a row.
+
+        The sample has the cases whose covariates are extreme, and seldom the non-cases to set
+        against them. A factor that ignores the outcome leaves the score's mean at zero.
+        """
+        weights = self.model.row_weights
+        added = max(weights @ weights / weights.sum() - 1, 0.0)
+        return 1 / (
+            1 + added / 2 * curvature * quadratic_forms(self.at.likelihood.x, self._inverse)
+        )

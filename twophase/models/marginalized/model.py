@@ -24,7 +24,7 @@ from twophase._support.parallel import Seed
 from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
-from twophase.models.base import Model, Solution
+from twophase.models.base import MAXITER, Model, Solution
 from twophase.models.marginalized import formulas
 from twophase.models.marginalized.candidates import MarginalizedCandidates
 from twophase.models.marginalized.formulas import DEPENDENCE, Matrices, dependence_names
@@ -32,7 +32,11 @@ from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.marginalized.solution import MarginalizedSolution
 from twophase.models.marginalized.visits import VisitOrder
 
-ESTIMATORS = {"acml": "ascertainment-corrected likelihood", "wl": "weighted likelihood"}
+ESTIMATORS = {
+    "acml": "ascertainment-corrected likelihood",
+    "weighted": "weighted likelihood, with small-sample corrections",
+    "wl": "weighted likelihood",
+}
 
 
 class MarginalizedTransition(Model):
@@ -138,9 +142,10 @@ class MarginalizedTransition(Model):
             the data has a column of that name.
         latent : str or None
             The formula of log sigma.
-        estimator : {"acml", "wl"}, optional
-            Ascertainment-corrected likelihood, the default under ``ResponsePattern``, or weighted
-            likelihood, which works under any design that has weights.
+        estimator : {"acml", "weighted", "wl"}, optional
+            Ascertainment-corrected likelihood is the default under ``ResponsePattern``. Elsewhere
+            it is ``"weighted"``, which works under any design that has weights and is corrected
+            for small samples. ``"wl"`` is the textbook weighted likelihood.
         subset : str or Series, optional
             An indicator of the rows to analyse.
         grid_level : int
@@ -190,7 +195,7 @@ class MarginalizedTransition(Model):
         **labels: Any,
     ) -> None:
         if estimator is None:
-            estimator = "acml" if hasattr(sample.design, "sampling_of") else "wl"
+            estimator = "acml" if hasattr(sample.design, "sampling_of") else "weighted"
         check_choice("estimator", estimator, ESTIMATORS)
         check_choice("grid_level", grid_level, range(1, MAX_LEVEL + 1))
         names = pd.Index(labels["names"])
@@ -228,7 +233,7 @@ class MarginalizedTransition(Model):
     @property
     def is_likelihood(self) -> bool:
         """Whether the objective is a true likelihood, rather than a weighted one."""
-        return self.estimator != "wl"
+        return self.estimator not in ("weighted", "wl")
 
     @cached_property
     def regressors(self) -> Regressors:
@@ -246,7 +251,7 @@ class MarginalizedTransition(Model):
     def likelihood(self) -> Likelihood:
         """The estimator's objective, over the subjects that have rows."""
         sample = self.sample
-        weights = sample.weights[sample.present] if self.estimator == "wl" else None
+        weights = None if self.is_likelihood else sample.weights[sample.present]
         sampling = self._sampling(self.design) if self.estimator == "acml" else None
         return Likelihood(self.endog[self.visits.order], self.regressors, weights, sampling)
 
@@ -254,7 +259,7 @@ class MarginalizedTransition(Model):
         if not hasattr(design, "sampling_of"):
             raise ValueError(
                 "estimator='acml' needs a ResponsePattern design that is neither calibrated nor "
-                "adjusted for nonresponse. Use estimator='wl'."
+                "adjusted for nonresponse. Use estimator='weighted'."
             )
         present = self.sample.present
         members = design.subjects.ids.get_indexer(self.sample.ids[present])
@@ -359,10 +364,13 @@ class MarginalizedTransition(Model):
             )
         self._check_rank()
         found = estimate(self.likelihood, start, maxiter=maxiter, level=self.grid_level)
-        return MarginalizedSolution(self, found)
+        solution = MarginalizedSolution(self, found)
+        if self.is_corrected:
+            solution.correct()
+        return solution
 
     def _solution_at(self, params: Floats) -> MarginalizedSolution:
-        return self._maximize(params, 100)
+        return self._maximize(params, MAXITER)
 
     def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
         weights, own = replicate.weights, self.likelihood

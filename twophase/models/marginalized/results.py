@@ -67,11 +67,10 @@ class MarginalizedTransitionResults(Results):
         check_choice("which", which, ("mean", "linear"))
         eta = self.predict(exog, "linear")
         x = self.model.exog if exog is None else self.profiles(exog).covariates.exog
-        beta, errors = slice(self._effect_count()), np.full(len(eta), np.nan)
-        variance = np.maximum(np.einsum("ij,ij->i", x @ self.covariance[beta, beta], x), 0)
-        errors[eta.notna()] = np.where(x[:, self.withheld[beta]].any(axis=1), np.nan, variance**0.5)
+        errors, df = np.full((2, len(eta)), np.nan)
+        errors[eta.notna()], df[eta.notna()] = self.combination_errors(x)
         kind = GLMFamily.read("binomial") if which == "mean" else None
-        return Prediction(eta.index, eta.to_numpy(), errors, kind)
+        return Prediction(eta.index, eta.to_numpy(), errors, df, kind)
 
     def simulate(self, *, rng: Seed = None) -> pd.Series:
         """Draw responses for the fitted rows at the estimates; see the model's ``simulate``."""

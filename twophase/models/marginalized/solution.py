@@ -10,6 +10,7 @@ import numpy as np
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.marginalized.estimation import QUADRATURE_TOLERANCE, Estimate
 from twophase._numerics.marginalized.likelihood import MAX_SIGMA
+from twophase._numerics.small_sample import DifferencedCurvature, bias_step, inflated_influence
 from twophase._support.messages import some
 from twophase._support.warnings import (
     BoundaryWarning,
@@ -48,6 +49,24 @@ class MarginalizedSolution(Solution):
         """Influence values whose sum, with the design's weights, is the estimate's error."""
         model = self.model
         return model.for_sample(self.found.influence * model.likelihood.selection[:, None])
+
+    def correct(self) -> None:
+        """Apply the small-sample corrections of a weighted fit."""
+        model, found = self.model, self.found
+        likelihood, weights = model.likelihood, model.sample.weights
+        point = likelihood.evaluate(found.params, found.quadrature)
+
+        def scores_at(step: Floats) -> Floats:
+            moved = likelihood.evaluate(found.params + step, point.quadrature)
+            return model.for_sample(likelihood.subject_scores(moved.derivatives))
+
+        scores = model.for_sample(likelihood.subject_scores(point.derivatives))
+        curvature = DifferencedCurvature(scores_at, scores, weights, found.covariance)
+        self.influence, _ = inflated_influence(scores, found.covariance, curvature, weights)
+        if self.converged:
+            phase_two = model.design.phase_two
+            self.bias_step = bias_step(self.influence, found.covariance, curvature, phase_two)
+            self.params = found.params + self.bias_step
 
     def covariance(self, cov_type: str) -> Floats:
         """Return the covariance; a true likelihood's sandwich has no weights in it."""
