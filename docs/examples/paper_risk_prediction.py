@@ -136,7 +136,22 @@ def draw_samples(cohort, rng):
         designs[name] = tp.CaseCohort.draw(cohort, "event", fraction=0.12, strata=strata, rng=rng)
     for name, match in MATCHING.items():
         designs[name] = tp.NestedCaseControl.draw(cohort, "time", "event", match=match, rng=rng)
+    designs["fine"] = without_the_unreached(cohort, designs["fine"], MATCHING["fine"])
     return designs
+
+
+def without_the_unreached(cohort, design, match):
+    """Declare the same sets on those who had a chance of selection, which keeps every weight.
+
+    That is what the paper's weights describe. It is biased, and refused on the whole cohort: do
+    not copy this for a real study.
+    """
+    reached = cohort.loc[design.probabilities > 0, ["time", "event", *match]]
+    return tp.NestedCaseControl(reached, "time", "event", match=match, sets=design.sets)
+
+
+def rows_of(cohort, design):
+    return cohort if design is None else cohort.loc[design.sampled.index]
 
 
 def unmatched_terms(name):
@@ -149,14 +164,15 @@ def fit_samples(cohort, designs):
     """Make the paper's fourteen fits."""
 
     def cox(design=None, estimator="ipw"):
-        return tp.CoxPH.from_formula(formula(TERMS), cohort, design, estimator=estimator).fit()
+        data = rows_of(cohort, design)
+        return tp.CoxPH.from_formula(formula(TERMS), data, design, estimator=estimator).fit()
 
     fits = {"full cohort": cox()}
     for name, (_, estimators) in CASE_COHORT.items():
         fits |= {estimator: cox(designs[name], estimator) for estimator in estimators}
     for name in MATCHING:
         model = tp.ConditionalLogit.from_formula(
-            formula(unmatched_terms(name)), cohort, designs[name]
+            formula(unmatched_terms(name)), rows_of(cohort, designs[name]), designs[name]
         )
         fits |= {f"conditional, {name}": model.fit(), f"weighted, {name}": cox(designs[name])}
     return fits
@@ -171,10 +187,11 @@ def evaluate_all(cohort, rng):
     fits, measures = fit_all(cohort, rng), {}
     for name in PUBLISHED_MEASURES:
         fit = fits[name]
-        measure = {"data": cohort, "time": "time", "event": "event", "design": fit.design}
+        data = rows_of(cohort, fit.design)
+        measure = {"data": data, "time": "time", "event": "event", "design": fit.design}
         # A matched conditional fit has a baseline for each stratum, which tp.evaluate allows for.
         # Here the linear predictor is judged alone, and so without whatever was matched on.
-        concordance = tp.concordance(score=fit.predict(cohort), **measure).estimate
+        concordance = tp.concordance(score=fit.predict(data), **measure).estimate
         held_out = tp.evaluate(fit, cv=5, rng=rng).predictions
         slopes = [
             tp.calibration_slope(

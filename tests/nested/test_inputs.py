@@ -205,7 +205,7 @@ def test_a_stratum_with_no_case_is_reported():
     data["centre"] = np.where(away, "away", "home")
     with pytest.warns(tp.WeightWarning, match="centre = 'away'"):
         design = draw(data, match="centre")
-    fit = tp.CoxPH.from_formula(FORMULA, data, design).fit()
+    fit = tp.CoxPH.from_formula(FORMULA + " + strata(centre)", data, design).fit()
     for summary in (design.summary(), fit.summary()):
         assert f"{away.sum()} subjects ({away.mean():.1%})" in str(summary)
 

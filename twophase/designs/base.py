@@ -20,6 +20,7 @@ from twophase._support.parallel import Seed
 from twophase._support.report import Contents, Report
 from twophase._support.storage import Stored, load_json, to_json, write_atomically
 from twophase.designs.cohort import Cohort
+from twophase.designs.reach import Analysis, Reach
 
 MAX_COHORT = 100_000_000
 
@@ -131,6 +132,24 @@ class Design(Stored, ABC):
                 f"{self.subjects.describe(self.inclusion == 0)} no chance of selection. Use an "
                 "estimator that models everyone: SieveCoxPH, SieveGLM or MultipleImputation."
             )
+
+    @property
+    def reach(self) -> Reach | None:
+        """Those who by the luck of the cases had no chance of selection; None if nobody can."""
+        return None
+
+    def require_reach(self, analysis: Analysis) -> None:
+        """Refuse a weighted analysis that would be biased without those who had no chance."""
+        reach = self.reach
+        if reach is None or not (shift := reach.shift(analysis, self)).matters:
+            return
+        valid = self.unadjusted._valid_without_reach(analysis)
+        valid.append("the whole cohort with no design, for variables that are known for everyone")
+        raise ValueError(f"{reach.describe(shift)} Valid instead: {'; '.join(valid)}.")
+
+    def _valid_without_reach(self, analysis: Analysis) -> list[str]:
+        """Name what can take the place of an analysis that ``require_reach`` refuses."""
+        return []
 
     def require_subcohort(
         self, who: str, members: Ints, is_case: Bools, *, failed_assays: bool = False

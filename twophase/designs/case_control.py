@@ -25,6 +25,7 @@ from twophase.designs.cells import (
     unlisted_subjects,
 )
 from twophase.designs.cohort import CohortReader
+from twophase.designs.reach import Analysis, Reach
 
 
 class CaseControl(CellDesign):
@@ -53,7 +54,7 @@ class CaseControl(CellDesign):
     Notes
     -----
     Matching gives the controls of a stratum with no case no chance of selection. They are counted
-    in a ``WeightWarning``, and estimates describe the cohort without them.
+    in a ``WeightWarning``, and an analysis that would be biased without them is refused.
     """
 
     valid_estimators = "GLM, weighted or with estimator='offset', and weighted CoxPH"
@@ -151,7 +152,8 @@ class CaseControl(CellDesign):
             message = (
                 f"Matching gave {counted(unreached, 'subject')} ({unreached / self.cohort_size:.1%} "
                 f"of the cohort) no chance of selection, since there is no case in "
-                f"{strata.describe(self._unreached[::2])}. Estimates leave them out."
+                f"{strata.describe(self._unreached[::2])}. Weighted estimates leave them out, "
+                "and are refused if that would bias them."
             )
             self.notes.append(warn(WeightWarning, message))
         if self._lone_cells.any():
@@ -196,7 +198,28 @@ class CaseControl(CellDesign):
         return weights
 
     def require_weights(self) -> None:
-        """Allow weighting: the subjects that matching cannot reach have been warned of."""
+        """Allow weighting: each analysis asks ``reach`` about the strata that have no case."""
+
+    @cached_property
+    def reach(self) -> Reach:
+        """The controls of the strata that have no case, who need not be listed in the data."""
+        cells = np.append(self.cells.codes[self.sample], np.flatnonzero(self._unreached))
+        is_case = cells % 2 == 1
+        return Reach(
+            self.sample,
+            self.sample_weights,
+            1.0 * self.cell_sizes[self._unreached],
+            self.cohort_size,
+            Groups(cells // 2, self.strata.labels, self.strata.names),
+            calipers=[],
+            is_case=is_case,
+            outright=is_case,
+        )
+
+    def _valid_without_reach(self, analysis: Analysis) -> list[str]:
+        if not self.reach.has_own_endpoint(analysis):
+            return []
+        return ["ConditionalLogit of the sampled rows, with the strata as groups=, for odds ratios"]
 
     @property
     def baseline_strata(self) -> Ints:

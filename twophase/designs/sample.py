@@ -12,11 +12,14 @@ import pandas as pd
 from twophase._inputs.columns import Column, Groups, as_indicator
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects
+from twophase._inputs.terms import Covariates
+from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
 from twophase._support.warnings import MissingDataWarning, WeightWarning, warn
 from twophase.designs.base import Design, Replicate, draw_multiplicity
+from twophase.designs.reach import Analysis
 
 _WORTH_SAVING = 2**19  # cells, above which a reordering is done in place
 
@@ -211,6 +214,21 @@ class Sample(Stored):
             return np.ones(self.count)
         self.design.require_weights()
         return self.design.sample_weights
+
+    def require_reach(
+        self, outcome: FollowUp | np.ndarray | None = None, covariates: Covariates | None = None
+    ) -> None:
+        """Refuse a new weighted analysis that rests on subjects whom matching could not reach.
+
+        ``outcome`` is the analysed rows' follow-up or response. ``covariates`` holds the terms
+        and strata that the analysis conditions on.
+        """
+        design = self.design
+        if design is None or design.reach is None or not len(design.reach.unreached):
+            return
+        if isinstance(outcome, np.ndarray):
+            outcome = outcome == 1 if ((outcome == 0) | (outcome == 1)).all() else None
+        design.require_reach(Analysis(design.sample[self.subjects], outcome, covariates))
 
     def by_subject(
         self, values: Floats, subjects: Ints | None = None, *, overwrite: bool = False

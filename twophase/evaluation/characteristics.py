@@ -124,6 +124,7 @@ def baseline_table(
     if by is not None:
         split = _levels(rows.column(by, "by"))
         groups = {f"{split.names[0]} = {name}": flags for name, flags in _members(split)} | groups
+    sample.require_reach()
     weights = sample.weights[sample.subjects]
     table = {}
     for column in series:

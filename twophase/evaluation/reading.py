@@ -90,6 +90,8 @@ def binary_study(sample: Sample, outcome: str, is_case: Bools, estimator: str) -
     if is_case.all() or not is_case.any():
         lacking = "controls" if is_case.any() else "cases"
         raise ValueError(f"{outcome!r} has no {lacking} in the rows analysed.")
+    if estimator != "ipw":
+        sample.require_reach(is_case)
     return EvaluatedStudy(sample, outcome, is_case).under(estimator)
 
 
@@ -101,6 +103,8 @@ def survival_study(
         follow_up.refuse_overlap(sample.subjects, sample.ids)
     study = EvaluatedStudy(sample, outcome, follow_up.event, follow_up).under(estimator)
     study.require_cases(None)
+    if estimator != "ipw":
+        sample.require_reach(follow_up)
     return study
 
 

@@ -12,6 +12,7 @@ from scipy.special import ndtri
 
 from twophase._inputs.columns import Column, Columns, as_groups, as_indicator, as_list, cross
 from twophase._inputs.rows import Rows
+from twophase._inputs.terms import Covariates
 from twophase._inputs.times import FollowUp, requested_times, rounding_margin
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.incidence import Incidence
@@ -133,6 +134,7 @@ class SurvivalCurves(Stored):
                 f"by= has {len(groups):,} groups; the limit is {MAX_GROUPS:,}. Group a continuous "
                 "variable first."
             )
+        sample.require_reach(follow_up, Covariates(np.zeros((len(sample.rows), 0)), strata=groups))
         self.name = "survival" if competing is None else "risk"
         self.sample, self.follow_up, self.competing, self.groups = sample, follow_up, others, groups
         if start is not None and np.ndim(start):

@@ -11,6 +11,7 @@ import pandas as pd
 from twophase._inputs.columns import Groups
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase.designs.base import Design, Replicate
+from twophase.designs.reach import Reach
 
 
 class AdjustedDesign(Design):
@@ -64,6 +65,11 @@ class AdjustedDesign(Design):
 
     def require_weights(self) -> None:
         """Allow weighting: the parent was checked when it was adjusted."""
+
+    @property
+    def reach(self) -> Reach | None:
+        """The parent's: an adjustment does not measure those whom it could not reach."""
+        return self.parent.reach
 
     def require_outcome_fractions(self, who: str, members: Ints, is_case: Bools) -> Floats:
         """Return the fractions of the original draw; the adjustment stays in the weights."""

@@ -17,6 +17,7 @@ from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.adjusted.base import AdjustedDesign
 from twophase.designs.adjusted.reading import SubjectReader, refuse_placeholder
 from twophase.designs.base import Design
+from twophase.designs.reach import Analysis
 
 _COSTLY = 0.5  # the share of the effective sample size below which calibration is suspect
 _MOST_LEVERAGE = 0.9
@@ -96,6 +97,10 @@ class Calibrated(AdjustedDesign):
                 "Standard errors may be too small; use fewer or less skewed auxiliaries."
             )
             self.notes.append(warn(WeightWarning, message))
+
+    def require_reach(self, analysis: Analysis) -> None:
+        """Judge an analysis as the parent does, so that a fit that is allowed can be raked."""
+        self.parent.require_reach(analysis)
 
     @cached_property
     def _scaled(self) -> Floats:

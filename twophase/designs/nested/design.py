@@ -20,6 +20,8 @@ from twophase.designs.cells import split_by_case
 from twophase.designs.cohort import CohortReader
 from twophase.designs.nested.diagnostics import (
     check_declared_sample,
+    find_reach,
+    name_conditional_fit,
     report_no_chance,
     report_undeclared_matching,
 )
@@ -36,7 +38,8 @@ from twophase.designs.nested.sets import (
     read_sets,
     wanted_controls,
 )
-from twophase.designs.nested.smoothed import SmoothedNestedCaseControl
+from twophase.designs.nested.smoothed import SmoothedNestedCaseControl, recommend_smoothing
+from twophase.designs.reach import Analysis, Reach
 
 _TABULATED_STRATA = 30
 
@@ -273,7 +276,8 @@ class NestedCaseControl(Design):
         """Return the same sample, with the non-cases' probabilities from a logistic model.
 
         Under very fine matching Samuelsen's probabilities are erratic, and zero for some. A model
-        lets similar subjects stand for them, at the price of depending on its form.
+        lets similar subjects stand for them, at the price of depending on its form. It suits
+        quantities such as age, and not many small groups such as centres or families.
 
         Parameters
         ----------
@@ -286,7 +290,17 @@ class NestedCaseControl(Design):
         return SmoothedNestedCaseControl(self, formula, data)
 
     def require_weights(self) -> None:
-        """Allow weighting: those who had no chance of selection are reported in the notes."""
+        """Allow weighting: each analysis asks ``reach`` about those who had no chance."""
+
+    @cached_property
+    def reach(self) -> Reach:
+        """The subjects who were eligible for no set."""
+        return find_reach(self, self.risk_sets, self.outright)
+
+    def _valid_without_reach(self, analysis: Analysis) -> list[str]:
+        return name_conditional_fit(self.risk_sets, self.reach, analysis) + recommend_smoothing(
+            self, analysis
+        )
 
     @cached_property
     def samuelsen(self) -> SamuelsenSample:

@@ -14,6 +14,7 @@ from twophase._support.messages import counted, some
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design
 from twophase.designs.nested.sets import SampledRiskSets, fill_sets
+from twophase.designs.reach import Analysis, Reach
 
 _SURPRISING = 4.0  # standard errors
 # Some always leave before their stratum's first case, so only a larger share is a warning.
@@ -126,6 +127,35 @@ def _ranges(values: Floats, starts: Ints) -> Floats:
     return np.maximum.reduceat(values, starts) - np.minimum.reduceat(values, starts)
 
 
+def find_reach(design: Design, sets: SampledRiskSets, outright: Floats) -> Reach:
+    """Gather what is known of the sampled subjects, and of those who had no chance."""
+    rules, never = sets.rules, np.flatnonzero(design.inclusion == 0)
+    members = np.append(design.sample, never)
+    places = np.full(len(outright), -1)
+    places[members] = np.arange(len(members))
+    rows = np.flatnonzero(places[rules.owners] >= 0)
+    return Reach(
+        design.sample,
+        design.sample_weights,
+        np.ones(len(never)),
+        design.cohort_size,
+        rules.strata.take(members),
+        calipers=[caliper.values[members] for caliper in rules.calipers],
+        is_case=rules.is_case[members],
+        outright=outright[members] > 0,
+        spells=rules.spells.take(rows),
+        owners=places[rules.owners[rows]],
+    )
+
+
+def name_conditional_fit(sets: SampledRiskSets, reach: Reach, analysis: Analysis) -> list[str]:
+    """Name ``ConditionalLogit`` in a refusal, if it can estimate the analysis's hazard ratios."""
+    if not reach.has_own_endpoint(analysis):
+        return []
+    where = "the sets as drawn" if sets.controls is not None else "a design declared with sets="
+    return [f"ConditionalLogit on {where}, for hazard ratios of what was not matched on"]
+
+
 def report_no_chance(design: Design, sets: SampledRiskSets) -> list[str]:
     """Count the subjects whom no weight stands for, and warn if they are more than a few."""
     never, rules, notes = np.flatnonzero(design.inclusion == 0), sets.rules, []
@@ -140,8 +170,8 @@ def report_no_chance(design: Design, sets: SampledRiskSets) -> list[str]:
         message = (
             f"{'Matching' if rules.is_matched else 'The sampling'} gave "
             f"{counted(unmatched, 'subject')} ({share:.1%}) no chance of selection, so weighted "
-            f"estimates leave them out.{where} ConditionalLogit is not affected; for weighting, "
-            "see design.smooth()."
+            f"estimates leave them out.{where} A weighted analysis that this would bias is "
+            "refused. ConditionalLogit is not affected."
         )
         serious = share > _UNMATCHED_SHARE or not with_sets.all()
         notes.append(warn(WeightWarning, message) if serious else message)
@@ -149,7 +179,8 @@ def report_no_chance(design: Design, sets: SampledRiskSets) -> list[str]:
         message = (
             f"{counted(unseen, 'subject')} ({unseen / design.cohort_size:.1%}) were at risk at no "
             "set's time, and had no chance of selection. That does not affect hazards of the "
-            "sets' own cases on this time scale; any other weighted estimate leaves them out."
+            "sets' own cases on this time scale; any other weighted estimate leaves them out, "
+            "and is refused if that would bias it."
         )
         notes.append(warn(WeightWarning, message))
     return notes

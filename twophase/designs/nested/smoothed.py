@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,21 +15,25 @@ from twophase._inputs.columns import Groups, as_groups, holds_numbers
 from twophase._inputs.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._inputs.terms import Terms, check_cells
-from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.glm import QuasiLikelihood
 from twophase._numerics.newton import maximize, solve_information
+from twophase._numerics.omission import heterogeneity, relative_rates
 from twophase._numerics.scaling import standardize
 from twophase._support.messages import counted, some
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design
+from twophase.designs.nested.diagnostics import find_reach, name_conditional_fit
 from twophase.designs.nested.samuelsen import control_hazards
 from twophase.designs.nested.sets import plan_sets
+from twophase.designs.reach import Analysis, Reach
 
 if TYPE_CHECKING:
     from twophase.designs.nested.design import NestedCaseControl
 
 _CATEGORIES = 6  # a matched number with more values than this gets a curve, not a term for each
 _NEGLIGIBLE = 1e-8  # what is left of a probability that the fit drives to zero
+_BEYOND_CHANCE = np.log(1e6)
 
 
 class SmoothedNestedCaseControl(Design):
@@ -48,6 +53,7 @@ class SmoothedNestedCaseControl(Design):
             raise ValueError("No non-case is sampled as a control, so there is nothing to smooth.")
         selected_on = source.selected_on
         if formula is None:
+            _refuse_codes(source)
             columns = _default_columns(source, self.modelled, hazards)
         elif data is None:
             raise ValueError("smooth() needs data= with a formula: the whole cohort.")
@@ -102,7 +108,15 @@ class SmoothedNestedCaseControl(Design):
         return self.source.require_matched_sets(who)
 
     def require_weights(self) -> None:
-        """Allow weighting: those who had no chance of selection are reported in the notes."""
+        """Allow weighting: each analysis asks ``reach`` about those who had no chance."""
+
+    @cached_property
+    def reach(self) -> Reach:
+        """The subjects to whom the model gives no chance either."""
+        return find_reach(self, self.source.risk_sets, self.source.outright)
+
+    def _valid_without_reach(self, analysis: Analysis) -> list[str]:
+        return name_conditional_fit(self.source.risk_sets, self.reach, analysis)
 
     @cached_property
     def _sampled_basis(self) -> tuple[Bools, Floats]:
@@ -145,6 +159,55 @@ class SmoothedNestedCaseControl(Design):
         return self.source._own_facts() | own
 
 
+def recommend_smoothing(design: NestedCaseControl, analysis: Analysis) -> list[str]:
+    """Name ``smooth()`` in a refusal, if it can be made and would let the analysis through."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", WeightWarning)
+            smoothed = design.smooth()
+    except ValueError:
+        return []
+    if smoothed.reach.shift(analysis, smoothed).matters:
+        return []
+    rules = design.risk_sets.rules
+    curved = [name for name, values in rules.variables().items() if _is_curved(values)]
+    condition = f", if risk changes smoothly with {some(curved)}, as with age and not with a code"
+    return [f"the weights of design.smooth(), before any adjustment{condition if curved else ''}"]
+
+
+def _is_curved(values: Any) -> bool:
+    """Say whether the default model gives a matched variable a curve, and not a term a value."""
+    column = pd.Series(values)
+    return holds_numbers(column) and column.nunique() > _CATEGORIES
+
+
+def _refuse_codes(design: NestedCaseControl) -> None:
+    """Refuse to put a curve through matched numbers whose groups each have a risk of their own.
+
+    The weights would then overrepresent the groups with many cases, and whatever goes with them.
+    """
+    sets, size = design.risk_sets, len(design.subjects)
+    exact = sets.rules.strata.to_columns()
+    curved = [name for name, values in exact.items() if _is_curved(values)]
+    if not curved:
+        return
+    events = group_sums(sets.cases, np.ones(len(sets.cases)), size)
+    at_risk = sets.rules.unmatched().eligibility(sets.cases)
+    exposure = at_risk.integrals(1 / at_risk.totals(np.ones(size)))
+    basis = _orthogonal_basis(np.array(_matched_columns(design, np.arange(size))))
+    expected = exposure * relative_rates(basis[1:], events, exposure)
+    for name in curved:
+        codes = pd.factorize(exact[name])[0]
+        totals = group_sums(codes, np.column_stack([events, expected]), codes.max() + 1)
+        if heterogeneity(*totals.T) > _BEYOND_CHANCE:
+            raise ValueError(
+                f"smooth() fits a curve in {name!r}, but the numbers of cases at its "
+                f"{codes.max() + 1:,} values are far from any such curve, so the weights would be "
+                "biased. If the values are codes, such as a centre's, store them as text. "
+                "If they are a quantity, give smooth() a formula with a spline."
+            )
+
+
 def _unmatched_hazards(design: NestedCaseControl) -> Floats:
     """Return ``control_hazards`` as if the same sets had been drawn with no matching."""
     sets = design.risk_sets
@@ -157,17 +220,22 @@ def _default_columns(design: NestedCaseControl, modelled: Ints, hazards: Floats)
     exits = np.zeros(len(hazards))
     np.maximum.at(exits, rules.owners, rules.spells.exit)
     log_odds = np.log(np.expm1(np.minimum(hazards[modelled], 5.0)))
-    columns = [log_odds, exits[modelled], rules.entries[modelled]]
-    for name, values in rules.variables().items():
+    follow_up = [log_odds, exits[modelled], rules.entries[modelled]]
+    return np.array(follow_up + _matched_columns(design, modelled))
+
+
+def _matched_columns(design: NestedCaseControl, modelled: Ints) -> list[Floats]:
+    columns: list[Floats] = []
+    for name, values in design.risk_sets.rules.variables().items():
         column = pd.Series(values, name=name).take(modelled)
-        groups = as_groups(column)
-        if holds_numbers(column) and len(groups) > _CATEGORIES:
+        if _is_curved(column):
             centred = column.to_numpy(np.float64) - column.mean()
             columns += [centred, centred**2]
         else:
+            groups = as_groups(column)
             check_cells(len(modelled), len(columns) + len(groups))
             columns += [1.0 * (groups.codes == level) for level in range(1, len(groups))]
-    return np.array(columns)
+    return columns
 
 
 def _formula_columns(design: Design, modelled: Ints, text: str, data: pd.DataFrame) -> Floats:

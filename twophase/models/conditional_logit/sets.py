@@ -272,7 +272,8 @@ class DesignSets(MatchedRows):
         if rules.calipers:
             raise ValueError(
                 "Under calipers there is no Langholz-Borgan baseline, since each set stands for "
-                "its own part of the cohort. For absolute risk, use CoxPH on this design."
+                "its own part of the cohort. For absolute risk, use CoxPH on this design, "
+                "or on design.smooth() if the calipers are narrow."
             )
         if len(risk_sets.cases) < design.is_case.sum() and not design.random_cases:
             raise ValueError(

@@ -173,6 +173,8 @@ class CoxPH(Model):
         self._attach(follow_up.exit, covariates.exog, sample, **labels)
         # This also refuses a design that the estimator cannot use.
         self._published = self.weighting.is_model_based("design")
+        if estimator != "ipw":
+            sample.require_reach(follow_up, covariates)
 
     @property
     def published_variance(self) -> bool:

@@ -212,6 +212,8 @@ class MarginalizedTransition(Model):
         ]
         self._attach(response, matrices.mean.exog, sample, **labels)
         self.likelihood  # noqa: B018 (refuses a design that the estimator cannot use)
+        if estimator != "wl":
+            sample.require_reach(covariates=matrices.mean)
 
     def with_covariates(self, data: pd.DataFrame) -> Self:
         """Return this model on other values of the covariates, in a frame of the same rows.
