@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,10 @@ import pytest
 
 import twophase as tp
 from tests.nested import cohorts, fine
+from twophase._inputs.terms import Covariates
 from twophase._numerics.omission import heterogeneity
 from twophase.designs.base import Design
+from twophase.designs.reach import Analysis, Shift
 
 pytestmark = pytest.mark.filterwarnings("ignore::twophase.WeightWarning")
 
@@ -139,6 +142,18 @@ def test_a_stratum_with_no_case_and_no_risk():
     refusal(tp.GLM.from_formula, "event ~ smoker", data, matched, family="binomial")
 
 
+@pytest.mark.parametrize("match", ["smoker", "band", ["smoker", "band"], "region", "year"])
+def test_the_cheap_ceiling_is_above_the_measured_shift(match):
+    design = draw(match=match)
+    model = tp.CoxPH.from_formula(FORMULA + " + strata(smoker, band, year, region)", DATA, design)
+    analysis = Analysis(
+        design.sample[model.sample.subjects], model.follow_up, Covariates(model.exog)
+    )
+    measured = replace(design.reach, ceiling=Shift(1, 1)).shift(analysis, design)
+    assert measured.share <= design.reach.ceiling.share
+    assert measured.bias <= design.reach.ceiling.bias
+
+
 def test_the_cases_alone_are_complete():
     tp.baseline_table(DATA, TERMS, draw(match="clinic"), subset="event")
 
@@ -150,10 +165,11 @@ def test_the_verdict_reads_only_the_sampled_rows():
         for rows in (DATA, DATA[design.sampled], DATA.sample(frac=1, random_state=0))
     }
     split = cohorts.split_rows(DATA.assign(entry=0.0))
-    by_rows = draw(split, entry="entry", match="smoker", caliper={"age": 0.05})
+    rules = {"entry": "entry", "match": "smoker", "caliper": {"age": 0.05}}
+    by_rows = cohorts.declare(split, sets=design.sets, **rules)
     formula = FORMULA.replace("Surv(", "Surv(entry, ")
     messages.add(refusal(tp.CoxPH.from_formula, formula, split, by_rows))
-    assert len({message.split("so it could")[0] for message in messages}) == 1
+    assert len(messages) == 1
 
 
 def test_a_case_control_design_that_does_not_list_everyone():

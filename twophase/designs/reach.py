@@ -67,6 +67,9 @@ class Shift(NamedTuple):
         return self.share > MOST_SHARE or self.bias > MOST_BIAS
 
 
+_UNBOUNDED = Shift(np.inf, np.inf)
+
+
 class _Variable(NamedTuple):
     """A matched variable: each member's level if matching was exact, and value if it is a number."""
 
@@ -85,6 +88,7 @@ class Reach:
     strata, calipers : each member's matching stratum, and values of the caliper variables.
     is_case, outright : whether a member is a case, and could be sampled other than as a control.
     spells, owners : the members' rows of follow-up, and the member of each; None if not known.
+    ceiling : a cheap bound for hazards of the design's own cases, which spares most fits the rest.
     """
 
     sample: Ints
@@ -97,12 +101,23 @@ class Reach:
     outright: Bools
     spells: FollowUp | None = None
     owners: Ints | None = None
+    ceiling: Shift = _UNBOUNDED
 
     def shift(self, analysis: Analysis, design: Weights) -> Shift:
         """Measure what leaving the unreached out does to an analysis."""
         if not len(self.unreached):
             return Shift(0.0, 0.0)
+        if not self.ceiling.matters and self._has_every_case(analysis):
+            return self.ceiling
         return _Restored(self, analysis, design).shift()
+
+    def _has_every_case(self, analysis: Analysis) -> bool:
+        """Say whether the analysis is of the hazard of all the sampled cases, at their own times."""
+        outcome, cases = analysis.outcome, self.is_case[: len(self.sample)]
+        if not isinstance(outcome, FollowUp) or outcome.event.sum() != cases.sum():
+            return False
+        members = np.searchsorted(self.sample, np.sort(analysis.subjects[outcome.event]))
+        return np.array_equal(members, np.flatnonzero(cases)) and self.shares_time_scale(analysis)
 
     def describe(self, shift: Shift) -> str:
         """Say who had no chance, and what that does."""
@@ -127,16 +142,19 @@ class Reach:
             return False
         if self.spells is None:
             return not isinstance(outcome, FollowUp)
-        return self.shares_time_scale(outcome, members)
+        return self.shares_time_scale(analysis)
 
-    def shares_time_scale(self, outcome: FollowUp | Bools | None, members: Ints) -> bool:
+    def shares_time_scale(self, analysis: Analysis) -> bool:
         """Say whether the events come in the order of the design's own times, in whatever unit."""
-        spells = self.spells
+        spells, outcome = self.spells, analysis.outcome
         if spells is None or not isinstance(outcome, FollowUp):
             return False
         if outcome.entry is None and spells.entry is not None and spells.entry.any():
             return False
-        own, theirs = outcome.exit[outcome.event], self.exits[members[outcome.event]]
+        members = np.searchsorted(self.sample, analysis.subjects[outcome.event])
+        own, theirs = outcome.exit[outcome.event], self.exits[members]
+        if np.array_equal(own, theirs):
+            return True
         order = np.argsort(own)
         return np.array_equal(np.sign(np.diff(own[order])), np.sign(np.diff(theirs[order])))
 
@@ -155,6 +173,8 @@ class Reach:
         """The time of each member's first event, or else of the end of follow-up."""
         assert self.spells is not None
         assert self.owners is not None
+        if len(self.owners) == len(self.is_case):
+            return group_sums(self.owners, self.spells.exit, len(self.owners))
         last, first = np.zeros(len(self.is_case)), np.full(len(self.is_case), np.inf)
         np.maximum.at(last, self.owners, self.spells.exit)
         np.minimum.at(first, self.owners[self.spells.event], self.spells.exit[self.spells.event])
@@ -168,6 +188,7 @@ class _Restored:
         self.design, self.sampled = design, np.searchsorted(reach.sample, design.sample)
         self.reach, self.outcome, self.covariates = reach, analysis.outcome, analysis.covariates
         self.members = np.searchsorted(reach.sample, analysis.subjects)
+        self.is_on_design_scale = reach.shares_time_scale(analysis)
         size = len(reach.is_case)
         self.omitted = np.arange(size) >= len(reach.sample)
         self.analysed = np.bincount(self.members, minlength=size) > 0
@@ -245,16 +266,12 @@ class _Restored:
                 codes = pd.factorize(codes * (levels.max() + 1) + levels)[0]
         return codes
 
-    @cached_property
-    def _is_on_design_scale(self) -> bool:
-        return self.reach.shares_time_scale(self.outcome, self.members)
-
     def _exposure(self) -> Floats:
         """Return each member's expected events, if no covariate had an effect."""
         spells, owners, strata = self.reach.spells, self.reach.owners, self._strata
         weights, events, time = self.weights, self.events, np.ones(len(self.weights))
         if spells is not None and owners is not None and isinstance(self.outcome, FollowUp):
-            if self._is_on_design_scale:
+            if self.is_on_design_scale:
                 times = self.reach.exits[events]
                 at_risk = Condition.between(
                     strata[events], times, strata[owners], spells.entry, spells.exit
@@ -298,7 +315,7 @@ class _Restored:
             columns.append(strata.codes[:, None] == np.arange(1, len(strata)))
         places = np.searchsorted(subjects, self.members)
         means = group_sums(places, np.hstack(columns), len(subjects)) / np.bincount(places)[:, None]
-        if not isinstance(outcome, FollowUp) or outcome.entry is None or self._is_on_design_scale:
+        if not isinstance(outcome, FollowUp) or outcome.entry is None or self.is_on_design_scale:
             return means
         entries = np.full(len(subjects), np.inf)
         np.minimum.at(entries, places, outcome.entry)

@@ -8,18 +8,20 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import holds_numbers
+from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._numerics.eligibility import Eligibility
 from twophase._support.messages import counted, some
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design
 from twophase.designs.nested.sets import SampledRiskSets, fill_sets
-from twophase.designs.reach import Analysis, Reach
+from twophase.designs.reach import Analysis, Reach, Shift
 
 _SURPRISING = 4.0  # standard errors
 # Some always leave before their stratum's first case, so only a larger share is a warning.
 _UNMATCHED_SHARE = 0.01
 _UNSEEN_SHARE = 0.05
+_HEADROOM = 10  # for a stratum whose hazard is above even the sum of the others'
 _COMPARED_SETS = 500
 _BEYOND_CHANCE = 25  # redrawn sets unlike every declared one; by chance, about 2**-25
 
@@ -134,6 +136,8 @@ def find_reach(design: Design, sets: SampledRiskSets, outright: Floats) -> Reach
     places = np.full(len(outright), -1)
     places[members] = np.arange(len(members))
     rows = np.flatnonzero(places[rules.owners] >= 0)
+    spells, owners = rules.spells.take(rows), places[rules.owners[rows]]
+    omitted = np.flatnonzero(owners >= design.sample_size)
     return Reach(
         design.sample,
         design.sample_weights,
@@ -143,9 +147,31 @@ def find_reach(design: Design, sets: SampledRiskSets, outright: Floats) -> Reach
         calipers=[caliper.values[members] for caliper in rules.calipers],
         is_case=rules.is_case[members],
         outright=outright[members] > 0,
-        spells=rules.spells.take(rows),
-        owners=places[rules.owners[rows]],
+        spells=spells,
+        owners=owners,
+        ceiling=_ceiling(sets, spells.take(omitted), members[owners[omitted]]),
     )
+
+
+def _ceiling(sets: SampledRiskSets, spells: FollowUp, subjects: Ints) -> Shift:
+    """Bound what hazards lose without some rows, by giving each the hazard of all strata together.
+
+    With M expected events lost from a stratum that has D, no contrast moves by more than the root
+    of the sum of M^2 / D standard errors. Within calipers a contrast may rest on those M alone.
+    """
+    rules, latest = sets.rules, spells.exit.max(initial=0.0)
+    times = rules.event_times[sets.cases]
+    early = np.flatnonzero(times <= latest)
+    early = early[np.argsort(times[early])]
+    at_risk = sets.by_set(sets.at_risk)[sets.case_sets[early]].sum(axis=1)
+    hazard = np.append(0.0, np.cumsum(rules.is_case.sum() / len(times) / at_risk))
+    expected = hazard[np.searchsorted(times[early], spells.exit, side="right")]
+    if spells.entry is not None:
+        expected -= hazard[np.searchsorted(times[early], spells.entry, side="right")]
+    lost = np.bincount(rules.strata.codes[subjects], _HEADROOM * expected, len(rules.strata))
+    cases = np.bincount(rules.strata.codes[sets.cases], minlength=len(lost))
+    shares = lost / np.maximum(cases, np.maximum(lost, 1e-300))
+    return Shift(float(shares.max()), float(lost.sum() if rules.calipers else lost @ shares) ** 0.5)
 
 
 def name_conditional_fit(sets: SampledRiskSets, reach: Reach, analysis: Analysis) -> list[str]:
