@@ -21,7 +21,7 @@ _SURPRISING = 4.0  # standard errors
 # Some always leave before their stratum's first case, so only a larger share is a warning.
 _UNMATCHED_SHARE = 0.01
 _UNSEEN_SHARE = 0.05
-_HEADROOM = 10  # for a stratum whose hazard is above even the sum of the others'
+_HEADROOM = 10  # strata; the hazards of fewer may add up to less than one subject's
 _COMPARED_SETS = 500
 _BEYOND_CHANCE = 25  # redrawn sets unlike every declared one; by chance, about 2**-25
 
@@ -168,7 +168,8 @@ def _ceiling(sets: SampledRiskSets, spells: FollowUp, subjects: Ints) -> Shift:
     expected = hazard[np.searchsorted(times[early], spells.exit, side="right")]
     if spells.entry is not None:
         expected -= hazard[np.searchsorted(times[early], spells.entry, side="right")]
-    lost = np.bincount(rules.strata.codes[subjects], _HEADROOM * expected, len(rules.strata))
+    expected *= max(1.0, _HEADROOM / len(rules.strata))
+    lost = np.bincount(rules.strata.codes[subjects], expected, len(rules.strata))
     cases = np.bincount(rules.strata.codes[sets.cases], minlength=len(lost))
     shares = lost / np.maximum(cases, np.maximum(lost, 1e-300))
     return Shift(float(shares.max()), float(lost.sum() if rules.calipers else lost @ shares) ** 0.5)
