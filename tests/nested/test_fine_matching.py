@@ -197,6 +197,16 @@ def test_smoothing_is_not_offered_or_made_for_many_small_groups():
     draw(data, match="year").smooth()
 
 
+def test_smoothing_is_not_offered_for_an_effect_that_lone_cases_pull():
+    narrow = draw(match="smoker", caliper={"age": 0.05})
+    assert "but not for the effect of 'age'" in refusal(ANALYSES["Cox"], narrow)
+    assert "but not" not in refusal(ANALYSES["Kaplan-Meier"], narrow)
+    data = DATA[DATA["age"].between(42, 58)]
+    message = refusal(tp.CoxPH.from_formula, FORMULA, data, draw(data, caliper={"age": 0.05}))
+    assert "design.smooth(), before any adjustment, if risk changes smoothly with 'age'" in message
+    assert "but not" not in message
+
+
 def test_the_evidence_of_heterogeneity_is_a_likelihood_ratio():
     counts = np.arange(200.0)
     chances = np.exp(counts * np.log(2) - 2 - np.append(0, np.cumsum(np.log(counts[1:]))))

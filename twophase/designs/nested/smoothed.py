@@ -25,8 +25,8 @@ from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design
 from twophase.designs.nested.diagnostics import find_reach, name_conditional_fit
 from twophase.designs.nested.samuelsen import control_hazards
-from twophase.designs.nested.sets import plan_sets
-from twophase.designs.reach import Analysis, Reach
+from twophase.designs.nested.sets import SampledRiskSets, plan_sets
+from twophase.designs.reach import MOST_BIAS, Analysis, Reach
 
 if TYPE_CHECKING:
     from twophase.designs.nested.design import NestedCaseControl
@@ -169,10 +169,25 @@ def recommend_smoothing(design: NestedCaseControl, analysis: Analysis) -> list[s
         return []
     if smoothed.reach.shift(analysis, smoothed).matters:
         return []
-    rules = design.risk_sets.rules
-    curved = [name for name, values in rules.variables().items() if _is_curved(values)]
-    condition = f", if risk changes smoothly with {some(curved)}, as with age and not with a code"
-    return [f"the weights of design.smooth(), before any adjustment{condition if curved else ''}"]
+    advice, sets = "the weights of design.smooth(), before any adjustment", design.risk_sets
+    curved = {name: values for name, values in sets.rules.variables().items() if _is_curved(values)}
+    if curved:
+        advice += f", if risk changes smoothly with {some(list(curved))} (as with age, not a code)"
+    pulled = [name for name, values in curved.items() if _lone_pull(sets, values) > MOST_BIAS]
+    if pulled and analysis.covariates is not None and analysis.covariates.exog.size:
+        advice += f", but not for the effect of {some(pulled)} or risks at its extremes"
+    return [advice]
+
+
+def _lone_pull(sets: SampledRiskSets, values: Any) -> float:
+    """Return the standard errors by which cases with no control move a matched number's effect.
+
+    They lie where the cohort is thin, and no curve gives them a control to be compared with.
+    """
+    lone = ~sets.by_set(sets.drawn).any(axis=1)[sets.case_sets]
+    centred = np.asarray(values, dtype=np.float64)[sets.cases]
+    centred -= centred.mean()
+    return float(abs(centred @ lone) / (np.linalg.norm(centred) or 1.0))
 
 
 def _is_curved(values: Any) -> bool:
