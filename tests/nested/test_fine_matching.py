@@ -154,6 +154,17 @@ def test_the_cheap_ceiling_is_above_the_measured_shift(match):
     assert measured.bias <= design.reach.ceiling.bias
 
 
+def test_a_counter_matched_level_counts_as_a_matched_variable():
+    """Where a region's cases are all of one level, that level's non-cases have no chance."""
+    design = draw(match="region", counter_match="smoker")
+    messages = [
+        refusal(tp.CoxPH.from_formula, f"Surv(time, event) ~ {term}", DATA, design)
+        for term in ("1", "smoker")
+    ]
+    without, within = (float(re.search(r"by ([\d.]+) standard", each)[1]) for each in messages)
+    assert within != without
+
+
 def test_the_cases_alone_are_complete():
     tp.baseline_table(DATA, TERMS, draw(match="clinic"), subset="event")
 

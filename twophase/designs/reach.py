@@ -88,6 +88,7 @@ class Reach:
     strata, calipers : each member's matching stratum, and values of the caliper variables.
     is_case, outright : whether a member is a case, and could be sampled other than as a control.
     spells, owners : the members' rows of follow-up, and the member of each; None if not known.
+    levels : each member's counter-matching level, if there are any.
     ceiling : a cheap bound for hazards of the design's own cases, which spares most fits the rest.
     """
 
@@ -101,6 +102,7 @@ class Reach:
     outright: Bools
     spells: FollowUp | None = None
     owners: Ints | None = None
+    levels: Ints | None = None
     ceiling: Shift = _UNBOUNDED
 
     def shift(self, analysis: Analysis, design: Weights) -> Shift:
@@ -160,13 +162,14 @@ class Reach:
 
     @cached_property
     def variables(self) -> list[_Variable]:
-        """The exactly matched variables, and then those with a caliper."""
+        """The exactly matched variables, then those with a caliper, then any counter-matched level."""
         index, codes, found = self.strata.to_index(), self.strata.codes, []
         for place in range(len(self.strata.names)):
             labels = pd.Series(index.get_level_values(place))
             values = labels.to_numpy(np.float64)[codes] if holds_numbers(labels) else None
             found.append(_Variable(pd.factorize(labels)[0][codes], values))
-        return found + [_Variable(None, values) for values in self.calipers]
+        found += [_Variable(None, values) for values in self.calipers]
+        return found if self.levels is None else [*found, _Variable(self.levels, None)]
 
     @cached_property
     def exits(self) -> Floats:
@@ -297,7 +300,7 @@ class _Restored:
         terms = whiten(self._terms(self.covariates, subjects))
         crossed = self.reach.strata.codes
         if len(self.reach.strata.names) > 1 and _is_saturated(terms, crossed[subjects]):
-            variables = [_Variable(crossed, None), *(v for v in variables if v.levels is None)]
+            variables = [_Variable(crossed, None), *variables[len(self.reach.strata.names) :]]
         for levels, values in variables:
             found.append(explained_directions(terms, subjects, levels, values))
             if levels is not None and _is_saturated(terms, levels[subjects]):

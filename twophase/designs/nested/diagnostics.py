@@ -149,6 +149,7 @@ def find_reach(design: Design, sets: SampledRiskSets, outright: Floats) -> Reach
         outright=outright[members] > 0,
         spells=spells,
         owners=owners,
+        levels=rules.levels.codes[members] if rules.levels.names else None,
         ceiling=_ceiling(sets, spells.take(omitted), members[owners[omitted]]),
     )
 
@@ -157,7 +158,8 @@ def _ceiling(sets: SampledRiskSets, spells: FollowUp, subjects: Ints) -> Shift:
     """Bound what hazards lose without some rows, by giving each the hazard of all strata together.
 
     With M expected events lost from a stratum that has D, no contrast moves by more than the root
-    of the sum of M^2 / D standard errors. Within calipers a contrast may rest on those M alone.
+    of the sum of M^2 / D standard errors. Calipers and counter-matching cut strata up, so that a
+    contrast may rest on those M alone.
     """
     rules, latest = sets.rules, spells.exit.max(initial=0.0)
     times = rules.event_times[sets.cases]
@@ -172,7 +174,8 @@ def _ceiling(sets: SampledRiskSets, spells: FollowUp, subjects: Ints) -> Shift:
     lost = np.bincount(rules.strata.codes[subjects], expected, len(rules.strata))
     cases = np.bincount(rules.strata.codes[sets.cases], minlength=len(lost))
     shares = lost / np.maximum(cases, np.maximum(lost, 1e-300))
-    return Shift(float(shares.max()), float(lost.sum() if rules.calipers else lost @ shares) ** 0.5)
+    squared = lost.sum() if rules.calipers or rules.levels.names else lost @ shares
+    return Shift(float(shares.max()), float(squared) ** 0.5)
 
 
 def name_conditional_fit(sets: SampledRiskSets, reach: Reach, analysis: Analysis) -> list[str]:
