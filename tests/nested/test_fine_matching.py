@@ -156,13 +156,15 @@ def test_the_cheap_ceiling_is_above_the_measured_shift(match):
 
 def test_a_counter_matched_level_counts_as_a_matched_variable():
     """Where a region's cases are all of one level, that level's non-cases have no chance."""
-    design = draw(match="region", counter_match="smoker")
+    changed = (DATA["event"] == 1) & (DATA["region"].cat.codes < 10)
+    data = DATA.assign(smoker=DATA["smoker"].mask(changed, 1))
+    design = draw(data, match="region", counter_match="smoker")
     messages = [
-        refusal(tp.CoxPH.from_formula, f"Surv(time, event) ~ {term}", DATA, design)
+        refusal(tp.CoxPH.from_formula, f"Surv(time, event) ~ {term}", data, design)
         for term in ("1", "smoker")
     ]
     without, within = (float(re.search(r"by ([\d.]+) standard", each)[1]) for each in messages)
-    assert within != without
+    assert within > without
 
 
 def test_the_cases_alone_are_complete():

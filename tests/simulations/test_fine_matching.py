@@ -137,8 +137,9 @@ def summarize(draw, analyses, refusals, replicates, seed):
                 rows.append((analysis.__name__, term, refused, error, covers))
     frame = pd.DataFrame(rows, columns=["analysis", "term", "refused", "bias", "coverage"])
     cell, figures = ["analysis", "term"], {"bias": "median", "coverage": "mean"}
-    table = frame.groupby(cell).agg({"refused": "mean"} | figures)
-    table = table.join(frame[~frame["refused"]].groupby(cell).agg(figures), lsuffix=" of all")
+    table = frame.groupby(cell).agg(figures).add_suffix(" of all")
+    table.insert(0, "refused", frame.groupby(cell)["refused"].mean())
+    table = table.join(frame[~frame["refused"]].groupby(cell).agg(figures))
     print(f"\n{(100 * table).round(1).to_string()}", flush=True)
     return table
 
