@@ -1,6 +1,6 @@
 import pytest
 
-from twophase._numerics.glm import weighted_gram
+from twophase._numerics.arrays import weighted_gram
 from twophase._numerics.newton import solve_information
 from twophase.designs.adjusted.calibrated import Calibrated
 

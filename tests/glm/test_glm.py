@@ -189,8 +189,8 @@ def test_rows_of_one_subject_are_a_cluster(wilms):
 
 def test_a_subset_is_a_domain(wilms):
     data, design = measured(wilms)
-    part = logistic("event ~ age", data, design, subset="advanced")
-    whole = logistic("event ~ 0 + C(advanced) + C(advanced):age", data, design)
+    part = logistic("event ~ age", data, design, subset="advanced", estimator="ipw")
+    whole = logistic("event ~ 0 + C(advanced) + C(advanced):age", data, design, estimator="ipw")
     assert_allclose(part.params, whole.params.iloc[[1, 3]])
     assert_allclose(part.bse, whole.bse.iloc[[1, 3]])
 

@@ -151,7 +151,7 @@ def test_errors_under_a_design(wilms):
     assert not hasattr(model.fit(), "deviance")
 
 
-@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("weighted", [None, "ipw", "weighted"])
 @pytest.mark.parametrize(
     ("family", "value"),
     [
@@ -163,14 +163,17 @@ def test_errors_under_a_design(wilms):
 )
 @pytest.mark.parametrize("count", [1, 40])
 def test_separation_spares_the_other_terms(wilms, family, value, count, weighted):
+    # The default's corrections use the rows' typical weight, to which the separated rows add.
+    rtol = 1e-3 if weighted == "weighted" else 1e-5
+    options = {"estimator": weighted or "weighted"}
     rare = wilms["id"].isin(wilms.query("subcohort == 1 and event == @value")["id"][:count])
     data = wilms.assign(rare=rare.astype(int))
     design = case_cohort(data) if weighted else None
     with pytest.warns(tp.SeparationWarning, match="monotone in 'rare' "):
-        result = fit(data, design, f"{LOGISTIC} + rare", family)
-    rest = fit(data, design, family=family, subset=~rare)
-    assert_allclose(result.params[:4], rest.params, rtol=1e-5)
-    assert_allclose(result.bse[:4], rest.bse, rtol=1e-4)
+        result = fit(data, design, f"{LOGISTIC} + rare", family, **options)
+    rest = fit(data, design, family=family, subset=~rare, **options)
+    assert_allclose(result.params[:4], rest.params, rtol=rtol)
+    assert_allclose(result.bse[:4], rest.bse, rtol=max(rtol, 1e-4))
     assert np.isnan(result.pvalues["rare"])
     assert "separation" in str(result.summary())
     assert (np.isnan(result.get_prediction(data).se) == rare).all()

@@ -75,12 +75,15 @@ def test_the_variance_is_that_of_numerical_influence_values(shared):
     )
 
 
-@pytest.mark.parametrize("model", [tp.CoxPH, tp.ConditionalLogit])
-def test_a_negligible_competitor_changes_nothing(model):
+@pytest.mark.parametrize(
+    ("model", "options", "rtol"),
+    [(tp.CoxPH, {"estimator": "ipw"}, 1e-7), (tp.CoxPH, {}, 1e-3), (tp.ConditionalLogit, {}, 1e-7)],
+)
+def test_a_negligible_competitor_changes_nothing(model, options, rtol):
     data = cohort().assign(o=0.0)
-    fit = model.from_formula(ONSET, data, draw(data, entry="entry", match="sex")).fit()
+    fit = model.from_formula(ONSET, data, draw(data, entry="entry", match="sex"), **options).fit()
     death, profiles = cox(f"{DEATH} + offset(o)", data), PROFILES.assign(o=-60)
-    assert_allclose(*(fit.absolute_risk(profiles, TIMES, "from", c) for c in (death, None)))
+    assert_allclose(*(fit.absolute_risk(profiles, TIMES, "from", c) for c in (death, None)), rtol)
 
 
 @pytest.mark.parametrize("model", [tp.CoxPH, tp.ConditionalLogit])

@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import norm
+from scipy.stats import norm, t
 
 import twophase as tp
 
@@ -37,8 +37,11 @@ def test_errors_and_power_agree_with_formulas():
     se = np.sqrt([1 / 200 + 1 / 200, 1 / 40 + 1 / 360, 1 / 200 + 1 / 1800])
     assert table["se"].to_numpy() == pytest.approx(se, rel=0.04)
     assert table["efficiency"].to_numpy() == pytest.approx((se[2] / se) ** 2, rel=0.08)
-    assert table["detectable"].to_numpy() == pytest.approx(2.8 * se, rel=0.07)
-    power = norm.cdf(0.1 / se - 1.96) + norm.cdf(-0.1 / se - 1.96)
+    critical = t.isf(
+        0.025, [2 / 3 * 400, 2 / 3 * 50, np.inf]
+    )  # 40 cases and 360 others count as 50
+    assert table["detectable"].to_numpy() == pytest.approx((critical + 0.84) * se, rel=0.07)
+    power = norm.cdf(0.1 / se - critical) + norm.cdf(-0.1 / se - critical)
     assert table["power"].to_numpy() == pytest.approx(power, abs=0.015)
 
 

@@ -13,8 +13,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import expit, log_expit
 
-from twophase._numerics.arrays import Bools, Floats, Ints
-from twophase._numerics.glm import weighted_gram
+from twophase._numerics.arrays import Bools, Floats, Ints, weighted_gram
 from twophase._numerics.newton import solve_information
 
 _MAX_BISECTIONS = 100

@@ -9,21 +9,10 @@ import numpy as np
 from statsmodels.genmod import families
 from statsmodels.genmod.families import links
 
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Floats, weighted_gram
 from twophase._numerics.newton import solve_information
 
-_BLOCK_CELLS = 2**16  # keeps a block of the weighted covariates in the cache
 _MAX_HALVINGS = 20
-
-
-def weighted_gram(x: Floats, weights: Floats) -> Floats:
-    """Return the sum of w x x' over the columns of a p-by-n array."""
-    step = max(256, _BLOCK_CELLS // max(len(x), 1))
-    gram = np.zeros((len(x), len(x)))
-    for start in range(0, x.shape[1], step):
-        block = x[:, start : start + step]
-        gram += (block * weights[start : start + step]) @ block.T
-    return gram
 
 
 def _is(family: families.Family, kind: type, link: type) -> bool:
@@ -140,7 +129,7 @@ class QuasiLikelihoodAt:
         """Return each row's expected curvature in eta, and minus its score's expected second derivative."""
         family, second = self.likelihood.family, self._expected
         if is_logistic(family):
-            return second, -second * np.tanh(self.eta / 2)
+            return second, second * (1 - 2 * (self.likelihood.y - self.row_scores))
         if is_linear(family) or is_log_linear(family):
             return second, second * is_log_linear(family)
         link = family.link

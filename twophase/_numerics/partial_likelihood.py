@@ -89,6 +89,12 @@ class PartialLikelihood:
         """The events' covariates."""
         return self.x.take(self.risk_sets.events, -1)
 
+    def events_of(self, block: slice) -> Floats:
+        """Return some covariates of the events; they are kept only where every step needs them."""
+        if self.extra_weights is None:
+            return self.x[block].take(self.risk_sets.events, -1)
+        return self.event_x[block]
+
     def in_own_terms(self, per_event: Floats) -> Floats:
         """Add up a value per event over the terms that hold its own weight. This may overwrite it."""
         sets = self.risk_sets
@@ -239,7 +245,7 @@ class PartialLikelihoodAt:
         """Return each event's covariates less their mean in its risk set: p-by-D."""
         residuals = self.likelihood.tie_means(self.means)
         for block in _blocks(*residuals.shape):
-            own = self.likelihood.x[block].take(self.sets.events, -1)
+            own = self.likelihood.events_of(block)
             np.subtract(own, residuals[block], out=residuals[block])
         return residuals
 

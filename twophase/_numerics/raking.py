@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats, Ints
-from twophase._numerics.glm import weighted_gram
+from twophase._numerics.arrays import Floats, Ints, weighted_gram
 from twophase._numerics.newton import Quadratic, maximize
 from twophase._numerics.scaling import first_dependent
 

@@ -17,16 +17,11 @@ from typing import Protocol
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.arrays import Floats, Ints, column_blocks, quadratic_forms
 from twophase._numerics.newton import solve_information
 
 MOST_LEVERAGE = 0.95
 TINY = 1e-100  # keeps 0 / 0 at 0, and its square is still a number
-
-
-def quadratic_forms(x: Floats, matrix: Floats) -> Floats:
-    """Return x' matrix x for each column of x."""
-    return np.einsum("ij,ij->j", x, matrix @ x)
 
 
 class Curvature(Protocol):
@@ -76,6 +71,8 @@ class RowCurvature:
 
     def slope(self, covariance: Floats) -> Floats:
         """Return the gradient of tr(covariance I) in the parameters."""
+        if not self.third.any():
+            return np.zeros(len(covariance))
         return self.x @ (self.third * quadratic_forms(self.x, covariance))
 
 
@@ -126,14 +123,24 @@ class DifferencedCurvature:
         return total / self._STEP**2
 
 
+def inflation_for(leverage: Floats) -> Floats:
+    """Return 1 / sqrt(1 - h), which gives a squared influence value its right mean."""
+    return 1 / np.sqrt(1 - leverage.clip(0.0, MOST_LEVERAGE))
+
+
 def inflated_influence(
     scores: Floats, inverse: Floats, curvature: Curvature, weights: Floats
 ) -> tuple[Floats, Floats]:
-    """Return the influence values of unweighted n-by-p scores over sqrt(1 - h), and that factor."""
-    influence = (inverse @ scores.T).T
-    leverage = weights * curvature.along(influence)
-    leverage /= np.einsum("ij,ij->j", scores.T, influence.T) + TINY
-    inflation = 1 / np.sqrt(1 - leverage.clip(0.0, MOST_LEVERAGE))
+    """Return the influence values of unweighted n-by-p scores, inflated, and each subject's factor.
+
+    This overwrites the scores.
+    """
+    influence, sizes = scores, np.empty(len(scores))
+    for block in column_blocks(scores.T):
+        own = inverse @ scores[block].T
+        np.einsum("ij,ij->j", scores[block].T, own, out=sizes[block])
+        influence[block] = own.T
+    inflation = inflation_for(weights * curvature.along(influence) / (sizes + TINY))
     influence *= inflation[:, None]
     return influence, inflation
 

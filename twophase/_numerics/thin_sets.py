@@ -15,18 +15,18 @@ Each subject's r_j / S_k is averaged over its risk sets, so that nothing is done
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.arrays import Floats, Ints, group_sums
 from twophase._numerics.partial_likelihood import PartialLikelihoodAt
 from twophase._numerics.small_sample import MOST_LEVERAGE, TINY, RowCurvature
 
-# Half of the pairs' correction is made in a risk set of this effective size. In large sets only an
+# Half of the pairs' correction is made in a risk set of this many non-cases. In large sets only an
 # outlier has a large share, and there the correction would trade the median's bias for the mean's.
 _THIN = 20.0
 _ROUNDING = 1e-9
+_MOST_GAIN = MOST_LEVERAGE / (1 - MOST_LEVERAGE)  # the most by which f exceeds 1
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,13 @@ class CoxCurvature(RowCurvature):
 
     def times(self, directions: Floats) -> Floats:
         """Return the sum of I_j v_j, where the means move with the coefficients too."""
-        return super().times(directions) - np.dot(self.per_event, np.dot(self.expected, directions))
+        projections, moves = np.zeros(len(self.second)), np.empty(len(self.x))
+        for place, column in enumerate(directions.T):  # one at a time, to hold no further copy
+            own = column.copy() if self.subjects is None else column.take(self.subjects)
+            moves[place] = np.dot(own, self.expected)
+            own *= self.x[place]
+            projections += own
+        return self.x @ (self.second * projections) - np.dot(self.per_event, moves)
 
 
 class Shares:
@@ -52,15 +58,16 @@ class Shares:
     own : each event's share of its own risk set.
     """
 
-    def __init__(self, at: PartialLikelihoodAt, subjects: Ints, count: int) -> None:
-        """``subjects`` numbers each row's subject, of ``count``."""
+    def __init__(self, at: PartialLikelihoodAt, subjects: Ints | None, count: int) -> None:
+        """``subjects`` numbers each row's subject, of ``count``; None if the rows are the subjects."""
         self.at, self.subjects, self.count = at, subjects, count
         likelihood, events = at.likelihood, at.sets.events
-        inverse = likelihood.tie_means(1 / at.totals)
-        self._jumps = likelihood.event_weights * inverse
-        self._own_risks = at.relative_risk[events]
+        self.event_subjects = events if subjects is None else subjects[events]
         self._risks = likelihood.risk_weights * at.relative_risk
-        self.own = np.minimum(likelihood.own_weights * self._own_risks * inverse, 1.0)
+        inverse = likelihood.tie_means(1 / at.totals, overwrite=True)
+        self._jumps = likelihood.event_weights * inverse
+        self._own_ordinary = self._risks.take(events) * inverse
+        self.own = np.minimum(likelihood.own_weights * at.relative_risk.take(events) * inverse, 1.0)
 
         per_event = np.array([self._jumps, self._jumps * inverse])
         sums = at.intervals.integrals(per_event, exact=at.intervals.needs_exact(at.totals**2))
@@ -71,21 +78,21 @@ class Shares:
         sums[0][events] = others * real
         sums[1][events] = np.maximum(sums[1].take(events) - per_event[1], 0.0) * real
         sums *= self._risks
-        self._served, self._squares = sums[0], sums[1] * at.relative_risk
-        self.served = self._sum(self._served)
-        self._typical = self._average(likelihood.risk_weights * self._squares)
-        self.stretch = 1 / (1 - np.minimum(self._typical, MOST_LEVERAGE))
+        sums[1] *= at.relative_risk
+        self._served, self._squares = sums
+        self.served = self._sum(self._served) + TINY
+        typical = self._average(likelihood.risk_weights * self._squares)
+        self.stretch = 1 / (1 - np.minimum(typical, MOST_LEVERAGE))
 
     def _sum(self, by_row: Floats) -> Floats:
-        return np.asarray(np.bincount(self.subjects, by_row, self.count))
+        return by_row if self.subjects is None else group_sums(self.subjects, by_row, self.count)
 
     def _average(self, by_row: Floats) -> Floats:
-        return self._sum(by_row) / (self.served + TINY)
+        return self._sum(by_row) / self.served
 
-    @cached_property
-    def event_subjects(self) -> Ints:
-        """Each event's subject."""
-        return self.subjects[self.at.sets.events]
+    def by_row(self, by_subject: Floats) -> Floats:
+        """Give each row its subject's value."""
+        return by_subject if self.subjects is None else by_subject[self.subjects]
 
     def event_factors(self, members: Floats, partners: Floats | float = 1.0) -> Floats:
         """Return the factor on each event's part of a statistic, given each subject's as a member.
@@ -93,9 +100,9 @@ class Shares:
         Half of the event's own share is left out, since the members' terms hold half of the pair's
         variance. The last term takes the event's own risk set back out of its part as a member.
         """
-        events = self.at.sets.events
-        as_member = members[self.event_subjects] * self._risks[events] * self._jumps
-        return partners * (1 - self.own / 2) + as_member / self.at.likelihood.event_weights
+        return (
+            partners * (1 - self.own / 2) + members.take(self.event_subjects) * self._own_ordinary
+        )
 
     def curvature(self, risk_parts: Floats, weights: Floats) -> CoxCurvature:
         """Return the subjects' informations, given their p-by-n parts of the score as members."""
@@ -108,24 +115,23 @@ class Shares:
     def balance(self, as_non_case: Floats) -> Balance:
         """Return the pairs' correction, given each row's weight a."""
         at, likelihood, events = self.at, self.at.likelihood, self.at.sets.events
-        weights, own = likelihood.risk_weights, likelihood.own_weights
-        sizes, squares = at.intervals.totals(np.array([weights, weights**2]))
-        ordinary = weights[events]
-        effective = (sizes + own - ordinary) ** 2 / (squares + own**2 - ordinary**2)
-        thin = self._jumps / (1 + (effective / _THIN) ** 2)
+        weights = likelihood.risk_weights
+        sizes = 1 + (at.intervals.totals(weights) - weights.take(events)) / likelihood.own_weights
+        thin = self._jumps / (1 + (sizes / _THIN) ** 2)
         thinness = at.intervals.integrals(thin, exact=at.exact)
         thinness[events] -= thin
         excess = self._average((as_non_case - weights) * self._squares)
         lost = self._average(self._risks * thinness).clip(0.0, 1.0)
-        lost *= 1 - 1 / np.maximum(1 + excess, 1 - MOST_LEVERAGE)
+        lost *= excess / np.maximum(1 + excess, 1 - MOST_LEVERAGE)
 
-        by_row = lost[self.subjects]
-        terms = np.array([by_row * self._risks, self._risks])
-        removed, others = at.intervals.totals(terms, exact=at.exact) - terms.take(events, axis=1)
-        by_row *= self._served
-        by_row[events] -= removed * self._jumps
-        partners = 1 - removed / (np.maximum(others, 0.0) + 1e-6 * at.totals)
-        return Balance(likelihood.x @ by_row, 1 - lost, partners)
+        by_row = self.by_row(lost)
+        terms = by_row * self._risks
+        removed = at.intervals.totals(terms, exact=at.exact) - terms.take(events)
+        removed *= self._jumps
+        terms = by_row * self._served
+        terms[events] -= removed
+        of_others = removed / (likelihood.event_weights * (1 + _ROUNDING**0.5 - self.own))
+        return Balance(likelihood.x @ terms, 1 - lost, 1 - of_others.clip(-_MOST_GAIN, 1.0))
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,10 @@ class Design(Stored, ABC):
         column, and gives covariances between any two sets of estimates.
         """
 
+    def phase_two_for_bias(self, influence: Floats) -> Floats:
+        """Apply the phase-two variance from which an estimate's bias is worked out."""
+        return self.phase_two(influence)
+
     def phase_one(self, influence: Floats) -> Floats:
         """Return M u, where u' M u is the variance that the whole cohort would have had."""
         return self.sample_weights[:, None] * influence

@@ -85,10 +85,11 @@ class TrainingWeights(AdjustedDesign):
         return self.parent.reweight(multiplicity * self.multiplicity)
 
     def phase_two(self, influence: Floats) -> Floats:
-        """Apply independent sampling's variance, since the parent's draws on the held-out subjects.
+        """Apply the parent's variance; only the estimates of a training fit are used."""
+        return self.parent.phase_two(influence)
 
-        Only the estimates of a training fit are used, and this serves their correction for bias.
-        """
+    def phase_two_for_bias(self, influence: Floats) -> Floats:
+        """Apply independent sampling's variance, since the parent's draws on the held-out subjects."""
         weights = self.sample_weights
         return (weights * np.maximum(weights - 1, 0.0))[:, None] * influence
 

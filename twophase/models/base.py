@@ -72,9 +72,13 @@ class Solution:
         """Return the covariance of the estimates, of any kind but the bootstrap's."""
         if cov_type == "nonrobust":
             return self.inverse_information
+        return self.sandwich(self.influence, cov_type)
+
+    def sandwich(self, influence: Floats, cov_type: str) -> Floats:
+        """Return the design's covariance of some influence values, or the plain sandwich."""
         sample = self.model.sample
         spread = sample.sandwich if cov_type == "robust" else sample.both_phases
-        return self.influence.T @ spread(self.influence)
+        return influence.T @ spread(influence)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from twophase._numerics.arrays import Floats, group_sums
-from twophase._numerics.glm import weighted_gram
+from twophase._numerics.arrays import Floats, group_sums, weighted_gram
 from twophase._numerics.newton import solve_information
 from twophase._numerics.raking import independent_columns, raking_factors
 from twophase._numerics.scaling import standardize

@@ -15,8 +15,8 @@ from scipy.special import expit
 from statsmodels.genmod.families import Binomial
 
 from twophase._inputs.columns import Groups
-from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
-from twophase._numerics.glm import QuasiLikelihood, weighted_gram
+from twophase._numerics.arrays import Bools, Floats, Ints, group_sums, weighted_gram
+from twophase._numerics.glm import QuasiLikelihood
 from twophase._numerics.newton import maximize, solve_information
 from twophase._support.storage import Stored
 

@@ -74,7 +74,7 @@ class SubcohortWeighting(CaseCohortWeighting):
 
     def influence(self, event_part: Floats, risk_part: Floats) -> Floats:
         """Return influence values that add up to the statistic's error under the design's weights."""
-        risk_part *= self._row_weights(self._member_weights(None)) / self.weights[self.subjects]
+        risk_part *= self._row_weights(self._member_weights(None)) / self.row_weights
         return super().influence(event_part, risk_part)
 
     def units(self, event_part: Floats, risk_part: Floats, cov_type: str) -> Floats:

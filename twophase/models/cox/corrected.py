@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats
-from twophase._numerics.glm import weighted_gram
+from twophase._numerics.arrays import Floats, weighted_gram
 from twophase._numerics.newton import invert_information
 from twophase._numerics.partial_likelihood import PartialLikelihoodAt
 from twophase._numerics.small_sample import bias_step, inflated_influence
@@ -21,25 +21,40 @@ if TYPE_CHECKING:
 
 
 class JackknifedSolution(CoxSolution):
-    """The maximum of the likelihood, with influence values that hold in small risk sets."""
+    """The maximum of the likelihood, with influence values that hold in small risk sets.
+
+    Where each subject has one row, the work is done in the order of the rows.
+    """
 
     @cached_property
     def _shares(self) -> Shares:
         plain = self.model.weighting
-        shares = Shares(self.maximum, plain.subjects, plain.sample.count)
-        if (
-            not self.model.is_corrected
-        ):  # with equal weights the full stretch overstates the variance
+        subjects = None if plain.sample.one_row_each else plain.subjects
+        shares = Shares(self.maximum, subjects, plain.sample.count)
+        if not self.model.is_corrected:  # with no later cases, the full stretch overstates variance
             shares.stretch **= 0.5
         return shares
+
+    @cached_property
+    def _weights(self) -> Floats:
+        plain = self.model.weighting
+        return plain.row_weights if self._shares.subjects is None else plain.weights
+
+    def _in_sample_order(self, values: Floats) -> Floats:
+        plain = self.model.weighting
+        in_order = self._shares.subjects is not None
+        return (
+            values if in_order else plain.sample.by_subject(values, plain.subjects, overwrite=True)
+        )
 
     def _scores(self, members: Floats, partners: Floats | float = 1.0) -> tuple[Floats, Floats]:
         """Return the subjects' n-by-p scores under some factors, and their p-by-n parts as members."""
         plain, shares = self.model.weighting, self._shares
-        event_part, risk_part = self.maximum.score_parts()
+        event_part, as_members = self.maximum.score_parts()
         if not self.model.is_corrected:  # only the subcohort is in the risk sets
-            risk_part *= self.maximum.likelihood.risk_weights / plain.weights[plain.subjects]
-        as_members = plain.sample.by_subject(risk_part.T, plain.subjects, overwrite=True).T
+            as_members *= self.maximum.likelihood.risk_weights / plain.row_weights
+        if shares.subjects is not None:
+            as_members = plain.sample.by_subject(as_members.T, shares.subjects).T
         scores = as_members * members
         event_part *= shares.event_factors(members, partners)
         for own, events in zip(scores, event_part, strict=True):
@@ -48,11 +63,13 @@ class JackknifedSolution(CoxSolution):
 
     @cached_property
     def _inflated(self) -> tuple[Floats, Floats]:
-        """The influence on the standardized coefficients, and each subject's factor for leverage."""
-        shares, weights = self._shares, self.model.weighting.weights
-        scores, as_members = self._scores(shares.stretch)
-        curvature = shares.curvature(as_members, weights)
-        return inflated_influence(scores, self.scaled_inverse, curvature, weights)
+        """The influence on the standardized coefficients, and the factors for leverage."""
+        scores, as_members = self._scores(self._shares.stretch)
+        curvature = self._shares.curvature(as_members, self._weights)
+        influence, inflation = inflated_influence(
+            scores, self.scaled_inverse, curvature, self._weights
+        )
+        return self._in_sample_order(influence), inflation
 
     @cached_property
     def weighting(self) -> Weighting:
@@ -76,18 +93,21 @@ class CorrectedSolution(JackknifedSolution):
         self, model: CoxPH, beta: Floats, maximum: PartialLikelihoodAt, converged: bool
     ) -> None:
         super().__init__(model, beta, maximum)
-        weighting: Any = model.weighting
-        shares, weights = self._shares, weighting.weights
-        balance = shares.balance(weighting.as_non_case)
+        plain: Any = model.weighting
+        shares, weights = self._shares, self._weights
+        balance = shares.balance(plain.as_non_case)
         scores, as_members = self._scores(shares.stretch * balance.members, balance.partners)
         curvature = shares.curvature(as_members, weights)
         # The factor f scales a member's terms and their slope alike.
         lost = shares.served * (1 - balance.members**2) * curvature.second**2
         inverse = invert_information(maximum.information - weighted_gram(as_members, lost))
-        self._inflated = inflated_influence(scores, inverse, curvature, weights)
+        influence, inflation = inflated_influence(scores, inverse, curvature, weights)
+        influence = self._in_sample_order(influence)
+        self._inflated = influence, inflation
         if converged:
-            phase_two = weighting.sample.design.phase_two
-            step = bias_step(self._inflated[0], inverse, curvature, phase_two)
+            if shares.subjects is None:
+                curvature = replace(curvature, subjects=plain.subjects)
+            step = bias_step(influence, inverse, curvature, plain.sample.design.phase_two_for_bias)
             step += inverse @ balance.score
             self.beta, self.bias_step = beta + step, step / self.spread
             self.params = self.beta / self.spread

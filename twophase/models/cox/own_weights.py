@@ -12,8 +12,7 @@ import numpy as np
 
 from twophase._inputs.columns import Groups
 from twophase._inputs.times import FollowUp
-from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
-from twophase._numerics.glm import weighted_gram
+from twophase._numerics.arrays import Bools, Floats, Ints, group_sums, weighted_gram
 from twophase._numerics.newton import solve_information
 from twophase._numerics.partial_likelihood import PartialLikelihood
 from twophase._numerics.small_sample import TINY
@@ -36,16 +35,15 @@ class OwnWeighting(Weighting):
 
     def __init__(self, follow_up: FollowUp, strata: Groups | None, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._rows = self.weights[self.subjects]
         self.as_non_case = self._expected_weights(follow_up, strata)
 
     def cohort_likelihood(self, replicate: Replicate | None = None) -> PartialLikelihood:
         """Return the estimate of the cohort's likelihood."""
-        events, weights = self.risk_sets.events, self._rows
+        events, weights = self.risk_sets.events, self.row_weights
         own = self.as_non_case[events]
         if replicate is not None:
             weights = replicate.weights[self.subjects]
-            own *= weights[events] / self._rows[events]
+            own *= weights[events] / self.row_weights[events]
         return self._likelihood(weights, self.efron, own_weights=own, alone=True)
 
     def _expected_weights(self, follow_up: FollowUp, strata: Groups | None) -> Floats:
@@ -54,11 +52,13 @@ class OwnWeighting(Weighting):
         Only what is known at baseline may be used: a weight that depends on the length of
         follow-up is averaged over the cohort's person-time.
         """
-        sample, order, weights = self.sample, self.risk_sets.order, self._rows
+        sample, order, weights = self.sample, self.risk_sets.order, self.row_weights
         assert sample.design is not None
-        non_case = np.ones(sample.count, dtype=bool)
-        non_case[self.subjects[self.risk_sets.events]] = False
-        known = self.weights[sample.present][non_case[sample.present]]
+        non_case = np.ones(len(weights), dtype=bool)
+        non_case[self.risk_sets.events] = False
+        if not sample.one_row_each:
+            non_case = (np.bincount(self.subjects, ~non_case) == 0)[self.subjects]
+        known = weights.compress(non_case)
         if not len(known):
             return weights
         if known.min() == known.max():
@@ -66,10 +66,8 @@ class OwnWeighting(Weighting):
         time = (follow_up.exit - (0.0 if follow_up.entry is None else follow_up.entry))[
             order
         ] + TINY
-        counts = (
-            non_case[self.subjects] * time / sample.by_subject(time, self.subjects)[self.subjects]
-        )
-        mass = non_case[self.subjects] * time * weights
+        counts = non_case * time / sample.by_subject(time, self.subjects)[self.subjects]
+        mass = non_case * time * weights
         mass /= mass.sum()
         logs = np.log(weights)
         fitted = np.full(len(logs), mass @ logs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 from twophase._numerics.arrays import Floats, Ints
@@ -41,6 +42,11 @@ class Weighting:
         self.weights = sample.weights
         self.subjects: Ints = sample.subjects[risk_sets.order]
 
+    @cached_property
+    def row_weights(self) -> Floats:
+        """The design's weight of each row, in the order of the risk sets."""
+        return self.weights[self.subjects]
+
     def _likelihood(self, risk_weights: Floats, efron: bool, **weights: Any) -> PartialLikelihood:
         return PartialLikelihood(
             self.risk_sets, self.x, risk_weights, efron=efron, offset=self.offset, **weights
@@ -48,8 +54,8 @@ class Weighting:
 
     def cohort_likelihood(self, replicate: Replicate | None = None) -> PartialLikelihood:
         """Return the estimate of the cohort's likelihood, which gives the baseline and the variance."""
-        weights = self.weights if replicate is None else replicate.weights
-        return self._likelihood(weights[self.subjects], self.efron)
+        weights = self.row_weights if replicate is None else replicate.weights[self.subjects]
+        return self._likelihood(weights, self.efron)
 
     def likelihood(self, replicate: Replicate | None = None) -> PartialLikelihood | None:
         """Return the likelihood that gives the coefficients, if it is another one."""
@@ -87,7 +93,7 @@ class Jackknifed(Weighting):
         """``inflation`` is each subject's factor for its leverage on the coefficients."""
         super().__init__(plain.sample, plain.risk_sets, plain.x, plain.offset, plain.efron)
         likelihood = shares.at.likelihood
-        self._on_rows = (shares.stretch * inflation / self.weights)[self.subjects]
+        self._on_rows = shares.by_row(shares.stretch * inflation) / plain.row_weights
         self._on_rows *= likelihood.risk_weights
         self._on_events = shares.event_factors(shares.stretch) * inflation[shares.event_subjects]
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats, Ints
-from twophase._numerics.glm import QuasiLikelihoodAt, weighted_gram
+from twophase._numerics.arrays import Floats, Ints, quadratic_forms, weighted_gram
+from twophase._numerics.glm import QuasiLikelihoodAt
 from twophase._numerics.newton import invert_information
 from twophase._numerics.small_sample import (
     RowCurvature,
     bias_step,
     inflated_influence,
-    quadratic_forms,
+    inflation_for,
 )
 from twophase.models.base import Solution
 
@@ -57,41 +57,56 @@ class GLMSolution(Solution):
         sample = self.model.sample
         return None if np.array_equal(sample.subjects, np.arange(sample.count)) else sample.subjects
 
-    def _by_subject(self, x: Floats, emphasis: Floats | float = 1.0) -> Floats:
-        """Sum p-by-n values times the rows' unweighted scores by subject."""
+    def _by_subject(self, x: Floats, emphasis: Floats | float) -> Floats:
+        """Sum p-by-n values times the rows' unweighted scores by subject. This overwrites them."""
         model = self.model
-        rows = (x * (self.at.row_scores * (emphasis / model.standardized.dispersion))).T
-        return rows if self._subjects is None else model.sample.by_subject(rows)
+        x *= self.at.row_scores * (emphasis / model.standardized.dispersion)
+        return x.T if self._subjects is None else model.sample.by_subject(x.T)
+
+    @cached_property
+    def _scaled_influence(self) -> Floats:
+        """The subjects' influence on the standardized coefficients."""
+        return self._by_subject(self._inverse @ self.at.likelihood.x, self.model.emphasis)
 
     @cached_property
     def influence(self) -> Floats:
         """Unweighted influence values by subject."""
-        bread = self.model.standardized.to_params @ self._inverse
-        return self._by_subject(bread @ self.at.likelihood.x, self.model.emphasis)
+        return (self.model.standardized.to_params @ self._scaled_influence.T).T
+
+    def covariance(self, cov_type: str) -> Floats:
+        """Return the covariance of the estimates."""
+        if cov_type == "nonrobust":
+            return self.inverse_information
+        change = self.model.standardized.to_params
+        return change @ self.sandwich(self._scaled_influence, cov_type) @ change.T
 
     def correct(self, beta: Floats) -> None:
         """Apply the small-sample corrections to the maximum ``beta``, where ``at`` stays."""
-        model, likelihood = self.model, self.at.likelihood
+        model, likelihood, inverse = self.model, self.at.likelihood, self._inverse
         standardized, sample, x = model.standardized, model.sample, likelihood.x
         assert sample.design is not None
         second, third = self.at.curvatures()
         second, third = second / standardized.dispersion, third * likelihood.weights
-        if model.kind.has_scale:
-            inverse, step = self._inverse, np.zeros(len(beta))
-            curvature = RowCurvature(x, second, third, self._subjects)
-            influence, _ = inflated_influence(
-                self._by_subject(x), inverse, curvature, sample.weights
-            )
-        else:
+        step = np.zeros(len(beta))
+        if not model.kind.has_scale:
             emphasis = self._bounding_emphasis(second)
             second *= emphasis
+            third *= emphasis
             inverse = self._invert(weighted_gram(x, second * likelihood.weights))
-            curvature = RowCurvature(x, second, third * emphasis, self._subjects)
             influence = self._by_subject(inverse @ x, emphasis)
-            step = sample.weights @ influence
-        self.influence = (standardized.to_params @ influence.T).T
+            step += sample.weights @ influence
+        elif model.clustered:
+            curvature = RowCurvature(x, second, third, self._subjects)
+            scores = self._by_subject(x.copy(), 1.0)
+            influence, _ = inflated_influence(scores, inverse, curvature, sample.weights)
+        else:
+            rows = inverse @ x
+            leverage = np.einsum("ij,ij->j", rows, x) * second * model.row_weights
+            influence = self._by_subject(rows, inflation_for(leverage))
+        self._scaled_influence = influence
         if self.converged:
-            step += bias_step(influence, inverse, curvature, sample.design.phase_two)
+            curvature = RowCurvature(x, second, third, self._subjects)
+            step += bias_step(influence, inverse, curvature, sample.design.phase_two_for_bias)
             self.bias_step = standardized.to_params @ likelihood.possible_step(beta, step)
             self.params = self.params + self.bias_step
 

@@ -64,7 +64,7 @@ class MarginalizedSolution(Solution):
         curvature = DifferencedCurvature(scores_at, scores, weights, found.covariance)
         self.influence, _ = inflated_influence(scores, found.covariance, curvature, weights)
         if self.converged:
-            phase_two = model.design.phase_two
+            phase_two = model.design.phase_two_for_bias
             self.bias_step = bias_step(self.influence, found.covariance, curvature, phase_two)
             self.params = found.params + self.bias_step
 
