@@ -24,25 +24,29 @@ HORIZON = 5.0
 
 def case_cohort(size, strata=None):
     def draw(data, rng):
-        return tp.CaseCohort.draw(data, "event", size, strata=strata, rng=rng)
+        return tp.CaseCohort.draw(data, "event", size, strata=strata, id="id", rng=rng)
 
     return draw
 
 
 def nested(**rules):
-    return lambda data, rng: tp.NestedCaseControl.draw(data, "time", "event", rng=rng, **rules)
+    return lambda data, rng: tp.NestedCaseControl.draw(
+        data, "time", "event", id="id", rng=rng, **rules
+    )
 
 
 def goodness_of_fit(data, rng):
     working = tp.CoxPH.from_formula("Surv(time, event) ~ z + b + surrogate", data).fit()
-    return tp.GoodnessOfFit.draw(data, "event", working, "time", controls_per_case=2, rng=rng)
+    return tp.GoodnessOfFit.draw(
+        data, "event", working, "time", controls_per_case=2, id="id", rng=rng
+    )
 
 
 def declared(data, rng):
     """Probabilities that depend on a covariate and on the centre, and that nothing explains."""
     chance = (0.06 + 0.03 * (data["centre"] % 4)) * np.exp(0.4 * data["z"].clip(-2, 2))
     chance = chance.where(data["event"] == 0, 0.9)
-    return tp.Bernoulli.draw(data.assign(chance=chance), "chance", rng=rng)
+    return tp.Bernoulli.draw(data.assign(chance=chance), "chance", id="id", rng=rng)
 
 
 def failed_assays(size, strata=None):
@@ -82,6 +86,7 @@ class Setting:
         eta = sum(columns[name] * effect for name, effect in self.effects.items())
         columns["surrogate"] = 1 * (u + 0.7 * rng.standard_normal(size) > 1)
         columns["centre"] = rng.integers(self.strata or 1, size=size)
+        columns["id"] = np.arange(size)
         columns["region"] = columns["centre"] % 3
         return columns, eta + (columns["centre"] + 0.5) / (self.strata or 1) - 0.5
 
@@ -140,7 +145,7 @@ class Setting:
 
 
 def case_control(ratio):
-    return lambda data, rng: tp.CaseControl.draw(data, "event", ratio, rng=rng)
+    return lambda data, rng: tp.CaseControl.draw(data, "event", ratio, id="id", rng=rng)
 
 
 def calibrated(data, rng):
@@ -148,7 +153,7 @@ def calibrated(data, rng):
 
 
 def by_outcome(data, rng):
-    return tp.Stratified.draw(data, {0: 100, 1: 50}, "event", rng=rng)
+    return tp.Stratified.draw(data, {0: 100, 1: 50}, "event", id="id", rng=rng)
 
 
 # The corrections were developed on these.

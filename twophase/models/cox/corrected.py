@@ -31,8 +31,9 @@ class JackknifedSolution(CoxSolution):
         plain = self.model.weighting
         subjects = None if plain.sample.one_row_each else plain.subjects
         shares = Shares(self.maximum, subjects, plain.sample.count)
-        if not self.model.is_corrected:  # with no later cases, the full stretch overstates variance
-            shares.stretch **= 0.5
+        if not self.model.is_corrected:
+            # With equal weights and shares p, the exact factor is (1 - p - p^2)^(-1/2).
+            shares.stretch **= 0.75
         return shares
 
     @cached_property
