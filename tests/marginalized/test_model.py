@@ -11,6 +11,7 @@ from statsmodels.tools.numdiff import approx_fprime
 
 import twophase as tp
 from tests.marginalized.helpers import FORMULA, assert_same_fit, cohort, declare, model
+from twophase._numerics.small_sample import RowCurvature, bias_step
 from twophase.datasets import LUNG_FORMULA, LUNG_PARAMS, lung_cohort
 
 SPLIT = "y ~ snp * within(smk) + between(smk)"
@@ -114,6 +115,27 @@ def test_equal_probabilities_correct_nothing():
     plain = model(data[design.sampled])
     assert_same_fit(model(data, design).fit(), plain.fit())
     assert_same_fit(model(data, design, estimator="wl").fit(), plain.fit("robust"))
+
+
+def test_the_weighted_default_of_single_visits_is_the_penalised_logistic_fit():
+    data = cohort().groupby("id", as_index=False).last()
+    design = tp.CaseControl.draw(data, "y", cases=60, id="id", rng=0)
+    options = {"transition": None, "latent": None}
+    fit = tp.MarginalizedTransition.from_formula("y ~ cigs", data, design, **options).fit()
+    plain = tp.GLM.from_formula("y ~ cigs", data, design, family="binomial", estimator="ipw").fit()
+    x, weights, mean = (
+        plain.model.exog,
+        design.sample_weights,
+        plain.fittedvalues.dropna().to_numpy(),
+    )
+    curvature = mean * (1 - mean)
+    inverse = np.linalg.inv((x.T * weights * curvature) @ x)
+    leverage = weights * curvature * ((x @ inverse) * x).sum(axis=1)
+    influence = plain.influence.to_numpy() / np.sqrt(1 - leverage)[:, None]
+    rows = RowCurvature(x.T, curvature, weights * curvature * (1 - 2 * mean))
+    step = bias_step(influence, inverse, rows, design.phase_two)
+    assert_allclose(fit.influence, influence, rtol=1e-3)
+    assert_allclose(fit.params - plain.params, step, atol=plain.bse.min() / 1000)
 
 
 def test_weighting_under_another_design():

@@ -143,10 +143,10 @@ def logistic(estimator, impute, data, rng):
 def test_failed_assays_in_a_case_control_study():
     truth = TRUTH | dict(zip(PATIENTS.index, expit([-2.2, -1.3]), strict=True))
     analyses = {
-        "weighted": partial(logistic, "ipw", None),
+        "weighted": partial(logistic, "weighted", None),
         "offset": partial(logistic, "offset", None),
-        "raked": partial(logistic, "ipw", IMPUTE),
-        "raked, no surrogate": partial(logistic, "ipw", "marker ~ z + event"),
+        "raked": partial(logistic, "weighted", IMPUTE),
+        "raked, no surrogate": partial(logistic, "weighted", "marker ~ z + event"),
     }
     table = run(binary_cohort, analyses, truth)
     assert_unbiased(table, truth)

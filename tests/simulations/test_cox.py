@@ -23,6 +23,10 @@ ANALYSES = {
     "lin-ying": ("plain", "lin-ying"),
     "borgan-i": ("stratified", "borgan-i"),
     "borgan-ii": ("stratified", "borgan-ii"),
+    "weighted": ("plain", "weighted"),
+    "weighted, stratified": ("stratified", "weighted"),
+    "borgan-iii": ("stratified", "borgan-iii"),
+    "barlow": ("plain", "barlow"),
 }
 
 

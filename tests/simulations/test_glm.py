@@ -54,7 +54,7 @@ def test_logistic():
     analyses = {
         f"{name}, {estimator}": partial(logistic, estimator, options)
         for name, options in designs.items()
-        for estimator in ("ipw", "offset")
+        for estimator in ("weighted", "offset")
     }
     risks = expit(linear(cohort(np.random.default_rng(0), 2_000_000)))
     truth = EFFECTS | {
@@ -64,7 +64,9 @@ def test_logistic():
     table = run(cohort, analyses, truth)
     assert (table["bias"].abs() < 0.05 * table.index.get_level_values(1).map(truth).map(abs)).all()
     for name in designs:
-        assert table.loc[(f"{name}, offset", "x"), "sd"] < table.loc[(f"{name}, ipw", "x"), "sd"]
+        assert (
+            table.loc[(f"{name}, offset", "x"), "sd"] < table.loc[(f"{name}, weighted", "x"), "sd"]
+        )
     assert_coverage(table, cohort, analyses, truth)
 
 

@@ -20,7 +20,11 @@ def analyse(cohort, design, estimator=None):
         LUNG_FORMULA, cohort, design, id="id", visit="visit", estimator=estimator
     ).fit()
     contrast = fit.t_test(SUM)
-    return np.array([np.append(fit.params, contrast.effect), np.append(fit.bse, contrast.sd)])
+    lower, upper = np.vstack([fit.conf_int(), contrast.conf_int()]).T
+    covered = (lower <= TRUTH) & (upper >= TRUTH)
+    return np.array(
+        [np.append(fit.params, contrast.effect), np.append(fit.bse, contrast.sd), covered]
+    )
 
 
 def replicate(number):
@@ -29,7 +33,7 @@ def replicate(number):
     fits = {}
     for name, sizes in DESIGNS.items():
         design = tp.ResponsePattern.draw(cohort, "id", "y", sizes, rng=rng)
-        for estimator in ("acml", "wl"):
+        for estimator in ("acml", "weighted"):
             fits[f"{name} {estimator}"] = analyse(cohort, design, estimator)
     if number < BASELINE_REPLICATES:
         chosen = cohort["id"].isin(1 + rng.choice(3932, 1600, replace=False))
@@ -40,13 +44,14 @@ def replicate(number):
 def summarize(replicates):
     tables = {}
     for name in replicates[0]:
-        estimates, errors = np.stack([fits[name] for fits in replicates if name in fits], axis=1)
+        found = [fits[name] for fits in replicates if name in fits]
+        estimates, errors, covered = np.stack(found, axis=1)
         misses = estimates - TRUTH.to_numpy()
         columns = {
             "bias": misses.mean(axis=0),
             "sd": misses.std(axis=0, ddof=1),
             "mean_se": errors.mean(axis=0),
-            "coverage": (np.abs(misses) < 1.959964 * errors).mean(axis=0),
+            "coverage": covered.mean(axis=0),
         }
         tables[name] = pd.DataFrame(columns, TRUTH.index)
     return pd.concat(tables)
@@ -59,18 +64,16 @@ def judge(table):
     for term in ("within(smk)", "snp:within(smk)"):
         assert ascending(term, "full", "A acml", "B acml", "C acml")
         assert ascending(term, "B acml", "random")
-        assert ascending(term, "A acml", "B wl", "A wl")
-        assert ascending(term, "B wl", "C wl")
+        assert ascending(term, "A acml", "B weighted", "A weighted")
+        assert ascending(term, "B weighted", "C weighted")
     for term in ("snp", "between(smk)", "female", "cigs", "packyears", "age", "bmi"):
-        assert ascending(term, "full", "random", "B acml", "B wl", "A acml", "A wl")
+        assert ascending(term, "full", "random", "B acml", "B weighted", "A acml", "A weighted")
     assert ascending("gamma", "full", "A acml", "B acml", "random")
     assert ascending("log_sigma", "full", "B acml", "random", "A acml")
 
     sampled = table.drop(["full", "random"])
     unbiased = sampled["bias"].abs() < 0.2 * sampled["sd"]
     missed = list(sampled.index[~(unbiased & sampled["coverage"].between(0.93, 0.97))])
-    if missed == [("A wl", "packyears"), ("A wl", "log_sigma")]:
-        pytest.xfail("weights of 21 under design A: a coverage of 92.9% and a bias of 0.25 SD")
     assert not missed
 
 

@@ -72,17 +72,20 @@ def both_methods(data, rng, methods=("conditional", "weighted"), absorbed=(), **
 def run(make_cohort, analyses, truth, replicates=REPLICATES, rng=1):
     result = tp.simulate(make_cohort, analyses, truth, replicates, rng=rng, progress=False)
     frame = result.to_frame().set_index(["analysis", "term"])
-    print(f"\n{frame[['bias', 'sd', 'mean_se', 'coverage']].round(4).to_string()}", flush=True)
+    print(
+        f"\n{frame[['bias', 'sd', 'mean_se', 'coverage', 'failed']].round(4).to_string()}",
+        flush=True,
+    )
     return frame
 
 
-def judge(make_cohort, name, analysis, truth, skipped=()):
+def judge(make_cohort, name, analysis, truth):
     """Require nominal coverage and little bias. A method that misses is rerun once, for longer."""
 
     def misses(frame):
         frame = frame.loc[name]
         good = frame["coverage"].between(0.935, 0.965) & (frame["bias"].abs() < 0.15 * frame["sd"])
-        return {term for term in frame.index[~good] if not term.startswith(skipped)}
+        return set(frame.index[~good])
 
     missed = misses(run(make_cohort, {name: analysis}, truth))
     if missed:
@@ -97,7 +100,7 @@ DESIGNS = {
     "unmatched": {},
     "race": {"match": "white", "absorbed": ["white"]},
     "race and quartile": {"match": ["white", "quartile"], "absorbed": ["white"]},
-    "fine": {"match": ["white", "year"], "absorbed": ["white", "age"], "methods": METHODS},
+    "fine": {"match": ["white", "year"], "absorbed": ["white", "age"], "methods": METHODS[::2]},
     "counter-matched": {"counter_match": "surrogate"},
     "half of the cases": {"cases": 0.5, "controls_per_case": 2},
 }
@@ -110,9 +113,7 @@ TRUTH = {
 
 @pytest.mark.parametrize("name", DESIGNS)
 def test_the_breast_cancer_setting(name):
-    # Under fine matching Samuelsen's weights miss some subjects; their figures are only shown.
-    skipped = ("weighted",) if name == "fine" else ()
-    judge(breast, name, partial(both_methods, **DESIGNS[name]), TRUTH, skipped)
+    judge(breast, name, partial(both_methods, **DESIGNS[name]), TRUTH)
 
 
 def with_entry_and_caliper(data, rng):
@@ -125,10 +126,7 @@ def with_entry_and_caliper(data, rng):
     return table(rows)
 
 
-FEW_CASES = pytest.mark.xfail(reason="With about 230 cases, a weighted interval covers 93.4%")
-
-
-@pytest.mark.parametrize("size", [pytest.param(2000, marks=FEW_CASES), 6000])
+@pytest.mark.parametrize("size", [2000, 6000])
 def test_delayed_entry_and_a_caliper(size):
     truth = {
         f"{method} {term}": value for method in METHODS for term, value in [("x", 0.6), ("z", 0.3)]

@@ -42,8 +42,10 @@ def judge_fit(setting, fit):
     found = {"estimate": fit.params["x"]} | dict(zip("xzb", covers(limits, truth[:3]), strict=True))
     if setting.strata or setting.cases < 80 or fit.withheld.any():
         return found
-    hypothesis = np.eye(len(fit.params))[-len(truth) :], truth.to_numpy()
-    found["joint"] = fit.wald_test(hypothesis).pvalue > 0.05
+    rows, values = np.eye(len(fit.params))[-len(truth) :], truth.to_numpy()
+    found["joint"] = fit.wald_test((rows[:3], values[:3])).pvalue > 0.05
+    if len(truth) > 3:
+        found["global"] = fit.wald_test((rows, values)).pvalue > 0.05
     profile, risk = setting.high_risk
     if setting.family == "binomial":
         found["risk"] = covers(fit.get_prediction(profile).conf_int(), risk)[0]
@@ -77,7 +79,8 @@ def figures(name, task, effect, replicates, seed):
 
 def judge(name, task, effect=None, most_bias=5):
     def missed(table):
-        fine = table.between(93, 97)
+        # A test of every coefficient at once may be conservative, but must not exceed its level.
+        fine = table.between(93, np.where(table.index == "global", 100, 97))
         if effect:
             fine["bias"] = abs(table["bias"]) <= most_bias
         return ~fine

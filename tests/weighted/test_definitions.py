@@ -107,10 +107,11 @@ def test_differences_give_the_same_curvature_as_rows():
         return X * (y - np.exp(X @ (beta + step)))[:, None]
 
     rows = RowCurvature(X.T, mean, W * mean)
-    differences = DifferencedCurvature(scores, scores(0), W, inverse)
-    assert_allclose(differences.along(directions), rows.along(directions), 0.01, 0.02)
-    assert_allclose(differences.times(directions), rows.times(directions), 0.01)
-    assert_allclose(differences.slope(inverse), rows.slope(inverse), 1e-4)
+    differences = DifferencedCurvature(scores, scores(0), W, inverse, DESIGN.phase_two)
+    covariance = inverse @ scores(0).T @ DESIGN.phase_two(scores(0)) @ inverse
+    assert_allclose(differences.along(directions), rows.along(directions), 1e-3, 1e-4)
+    assert_allclose(differences.times(directions), rows.times(directions), 1e-3)
+    assert_allclose(differences.slope(covariance), rows.slope(covariance), 1e-3)
 
 
 def test_a_case_has_a_non_cases_weight_in_its_own_risk_set():

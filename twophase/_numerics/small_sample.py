@@ -79,8 +79,8 @@ class RowCurvature:
 class DifferencedCurvature:
     """The same from any function that gives the subjects' n-by-p scores at a step from the estimate.
 
-    It takes 3 p evaluations: first differences for ``along`` and ``times``, and second ones for
-    ``slope``. It moves only in the directions in which the estimate has a variance.
+    It takes central differences along axes that whiten the information and make the phase-two
+    variance diagonal, so 2 p evaluations serve for ``slope`` too. Flat directions are left out.
     """
 
     _STEP = 0.02  # in standard errors
@@ -92,15 +92,21 @@ class DifferencedCurvature:
         scores: Floats,
         weights: Floats,
         inverse: Floats,
+        phase_two: Callable[[Floats], Floats],
     ) -> None:
-        self._scores_at, self._weights, self._total = scores_at, weights, weights @ scores
         scale = np.sqrt(inverse.diagonal()) + TINY
         sizes, turns = np.linalg.eigh(inverse / np.outer(scale, scale))
         roots, turns = np.sqrt(sizes[sizes > self._FLAT]), turns[:, sizes > self._FLAT]
-        self._axes = scale[:, None] * turns * roots
-        self._coordinates = (turns / roots).T * (inverse.diagonal() > 0) / scale
-        self._slopes = np.array([scores - scores_at(self._STEP * axis) for axis in self._axes.T])
-        self._slopes /= self._STEP
+        axes = scale[:, None] * turns * roots
+        along_axes = scores @ axes
+        rotation = np.linalg.eigh(along_axes.T @ phase_two(along_axes))[1]
+        self._coordinates = (turns / roots @ rotation).T * (inverse.diagonal() > 0) / scale
+        self._slopes = np.empty((len(roots), *scores.shape))
+        self._bends = np.empty((len(roots), len(inverse)))
+        for place, step in enumerate(self._STEP * (axes @ rotation).T):
+            below, above = scores_at(-step), scores_at(step)
+            self._slopes[place] = (below - above) / (2 * self._STEP)
+            self._bends[place] = weights @ (2 * scores - below - above) / self._STEP**2
 
     def _apply(self, directions: Floats) -> Floats:
         return np.einsum("kj,kjp->jp", self._coordinates @ directions.T, self._slopes)
@@ -115,12 +121,7 @@ class DifferencedCurvature:
 
     def slope(self, covariance: Floats) -> Floats:
         """Return the gradient of tr(covariance I) in the parameters."""
-        sizes, turns = np.linalg.eigh(self._coordinates @ covariance @ self._coordinates.T)
-        total = np.zeros(len(covariance))
-        for size, step in zip(sizes, self._STEP * (self._axes @ turns).T, strict=True):
-            both = self._weights @ (self._scores_at(step) + self._scores_at(-step))
-            total += size * (2 * self._total - both)
-        return total / self._STEP**2
+        return quadratic_forms(self._coordinates.T, covariance) @ self._bends
 
 
 def inflation_for(leverage: Floats) -> Floats:

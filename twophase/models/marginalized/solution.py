@@ -61,10 +61,10 @@ class MarginalizedSolution(Solution):
             return model.for_sample(likelihood.subject_scores(moved.derivatives))
 
         scores = model.for_sample(likelihood.subject_scores(point.derivatives))
-        curvature = DifferencedCurvature(scores_at, scores, weights, found.covariance)
+        phase_two = model.design.phase_two_for_bias
+        curvature = DifferencedCurvature(scores_at, scores, weights, found.covariance, phase_two)
         self.influence, _ = inflated_influence(scores, found.covariance, curvature, weights)
         if self.converged:
-            phase_two = model.design.phase_two_for_bias
             self.bias_step = bias_step(self.influence, found.covariance, curvature, phase_two)
             self.params = found.params + self.bias_step
 
