@@ -14,6 +14,7 @@ nav:
       - guides/residual-extremes.md
       - guides/longitudinal.md
   - Analysis:
+      - guides/small-studies.md
       - guides/competing-risks-and-curves.md
       - guides/evaluation.md
       - guides/added-value.md
@@ -34,6 +35,7 @@ nav:
       - reference/data-and-warnings.md
   - Mathematics:
       - mathematics/designs-and-cox.md
+      - mathematics/small-samples.md
       - mathematics/nested.md
       - mathematics/glm-and-adjustment.md
       - mathematics/evaluation.md
@@ -43,6 +45,7 @@ nav:
       - mathematics/planning.md
   - Validation:
       - validation/whole-library.md
+      - validation/weighted.md
       - validation/cox.md
       - validation/nested.md
       - validation/glm-and-adjustment.md

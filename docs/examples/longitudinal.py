@@ -25,7 +25,7 @@ fits = {
 }
 for sizes in [(100, 1400, 100), (275, 1050, 275), (450, 700, 450)]:
     design = tp.ResponsePattern.draw(cohort, id="id", outcome="y", sizes=sizes, rng=2)
-    for estimator in ("acml", "wl"):
+    for estimator in ("acml", "weighted"):
         fits[f"{sizes} {estimator}"] = analyse(design, estimator)
 
 errors = pd.DataFrame({name: fit.bse for name, fit in fits.items()}).T

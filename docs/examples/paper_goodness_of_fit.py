@@ -77,7 +77,7 @@ def main():
         "case-cohort, Lin-Ying": analysis(case_cohort, estimator="lin-ying"),
         "case-cohort, Prentice": analysis(case_cohort, estimator="prentice"),
         "case-cohort, sieve": analysis(case_cohort, tp.SieveCoxPH, expensive="marker"),
-        "goodness of fit, weighted": analysis(draw),
+        "goodness of fit, weighted": analysis(draw, estimator="ipw"),
         "goodness of fit, sieve": analysis(draw, tp.SieveCoxPH, expensive="marker"),
         "extreme residuals, sieve": analysis(extremes, tp.SieveCoxPH, expensive="marker"),
         "full cohort": analysis(lambda cohort, rng: None),

@@ -57,7 +57,9 @@ def matched_on_bands(cohort, rng, measure, corrected):
 
 def compare_models(data, design, base, extended):
     fits = (
-        tp.GLM.from_formula(f"case ~ {terms}", data, design, family="binomial").fit()
+        tp.GLM.from_formula(
+            f"case ~ {terms}", data, design, family="binomial", estimator="ipw"
+        ).fit()
         for terms in (base, extended)
     )
     return tp.added_value(*fits)

@@ -195,7 +195,7 @@ def evaluate_all(cohort, rng):
         held_out = tp.evaluate(fit, cv=5, rng=rng).predictions
         slopes = [
             tp.calibration_slope(
-                score=held_out["score"], subset=held_out["fold"] == fold, **measure
+                score=held_out["score"], subset=held_out["fold"] == fold, estimator="ipw", **measure
             )
             for fold in held_out["fold"].dropna().unique()
         ]

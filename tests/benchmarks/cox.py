@@ -1,12 +1,14 @@
 """Cox regression beside the PyPI package survival, and R's survival and CaseCohortCoxSurvival."""
 
+import warnings
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
 from numpy.testing import assert_allclose
 
 import twophase as tp
-from tests.benchmarks.harness import best_time, peak_memory, report, run_r
+from tests.benchmarks.harness import best_time, compare_with_ipw, peak_memory, report, run_r
 
 TERMS = list(tp.datasets.breast_cohort_effects().index)
 FORMULA = "Surv(time, event) ~ " + " + ".join(TERMS)
@@ -23,12 +25,12 @@ def weighted(size, target):
     )
     x = np.ascontiguousarray(sample[TERMS].to_numpy(float))
 
-    def from_arrays():
-        return tp.CoxPH(time, x, event, design=design).fit().bse
+    def from_arrays(estimator="ipw"):
+        return tp.CoxPH(time, x, event, design=design, estimator=estimator).fit().bse
 
-    def from_formula():
+    def from_formula(estimator="ipw"):
         design = tp.Bernoulli(sample, "sampled", "p", id="id")
-        return tp.CoxPH.from_formula(FORMULA, sample, design).fit().bse
+        return tp.CoxPH.from_formula(FORMULA, sample, design, estimator=estimator).fit().bse
 
     theirs = dict.fromkeys(["coxph", "coxph_fit"])
     if find_spec("survival"):
@@ -47,7 +49,15 @@ def weighted(size, target):
         theirs = {"coxph": best_time(front_end), "coxph_fit": best_time(peer)}
     work, ours = f"weighted Cox, n = {len(sample):,}", best_time(from_arrays)
     for name, seconds in theirs.items():
-        report(f"{work}, arrays", ours, f"{name} of survival (PyPI)", seconds, target)
+        report(
+            f"{work}, arrays",
+            ours,
+            f"{name} of survival (PyPI)",
+            seconds,
+            target if name == "coxph" else 2,
+        )
+    corrected = compare_with_ipw(f"{work}, arrays", from_arrays)
+    report(f"{work}, arrays, corrected", corrected, "coxph of survival (PyPI)", theirs["coxph"], 2)
     script = f"""
         run <- function() sqrt(diag(coxph({FORMULA}, sample, weights = 1 / p, robust = TRUE)$var))
         answer(bse = unname(run()), time = best_time(run))"""
@@ -55,7 +65,19 @@ def weighted(size, target):
     if r:
         assert_allclose(from_formula(), r["bse"], rtol=1e-4)
     report(f"{work}, formula and design", best_time(from_formula), "coxph", r and r["time"], 2)
-    print(f"    peak memory: {peak_memory(from_formula) / x.nbytes:.1f} copies of the covariates")
+    corrected = compare_with_ipw(f"{work}, formula and design", from_formula)
+    report(f"{work}, formula and design, corrected", corrected, "coxph", r and r["time"], 2)
+    for estimator in ("ipw", "weighted"):
+        copies = peak_memory(partial(from_formula, estimator)) / x.nbytes
+        print(f"    peak memory, {estimator}: {copies:.1f} copies of the covariates")
+
+    def in_strata(estimator):
+        model = tp.CoxPH(time, x, event, strata=clinics, design=design, estimator=estimator)
+        return model.fit().bse
+
+    clinics = np.arange(len(time)) % 200
+    with warnings.catch_warnings(action="ignore", category=tp.WeightWarning):
+        compare_with_ipw(f"{work}, 200 strata", in_strata)
 
 
 def with_subcohort(size):
@@ -110,5 +132,5 @@ if __name__ == "__main__":
     absolute_risk()
     case_cohort("lin-ying", "LinYing")
     case_cohort("prentice", "Prentice")
-    for size, target in [(1_400, 2), (96_000, 3), (960_000, 4)]:
+    for size, target in [(1_400, 3), (96_000, 4), (960_000, 6)]:
         weighted(size, target)

@@ -51,7 +51,7 @@ def weighted():
     )
     compare(
         f"Calibration slope, weighted, {size}",
-        lambda: tp.calibration_slope(data, **shared),
+        lambda: tp.calibration_slope(data, estimator="ipw", **shared),
         "survival",
         "coxph(Surv(time, event) ~ risk, d, weights = w, robust = TRUE)",
         "c(coef(r), sqrt(vcov(r)))",

@@ -12,7 +12,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import twophase as tp
-from tests.benchmarks.harness import best_time, report, run_r
+from tests.benchmarks.harness import best_time, compare_with_ipw, report, run_r
 
 TERMS = list(tp.datasets.breast_cohort_effects().index)
 RIGHT = " + ".join(TERMS)
@@ -96,9 +96,10 @@ def weighted(size):
     cohort["p"] = np.where(cohort["event"] == 1, 1.0, 0.12)
     sample = cohort[tp.Bernoulli.draw(cohort, "p", rng=1).sampled].assign(sampled=True)
 
-    def ours():
+    def ours(estimator="ipw", formula=LOGISTIC, family="binomial"):
         design = tp.Bernoulli(sample, "sampled", "p")
-        return tp.GLM.from_formula(LOGISTIC, sample, design, family="binomial").fit().bse
+        model = tp.GLM.from_formula(formula, sample, design, family=family, estimator=estimator)
+        return model.fit().bse
 
     def peer():
         model = smf.glm(
@@ -106,7 +107,11 @@ def weighted(size):
         )
         return model.fit(cov_type="HC0").bse
 
-    compare(f"weighted logistic, n = {len(sample):,}", ours, "statsmodels GLM", timed(peer), 1e-5)
+    work, theirs = f"weighted logistic, n = {len(sample):,}", timed(peer)
+    compare(work, ours, "statsmodels GLM", theirs, 1e-5)
+    report(f"{work}, corrected", compare_with_ipw(work, ours), "statsmodels GLM", theirs["time"], 2)
+    linear = partial(ours, formula=f"time ~ {RIGHT}", family="gaussian")
+    compare_with_ipw(work.replace("logistic", "linear"), linear)
 
 
 def two_phase(size, method):
@@ -123,7 +128,11 @@ def two_phase(size, method):
         return tp.CaseControl(cohort, "event", "sampled", "white", id="id")
 
     def logistic(design):
-        return tp.GLM.from_formula(LOGISTIC, cohort, design, family="binomial").fit().bse
+        return (
+            tp.GLM.from_formula(LOGISTIC, cohort, design, family="binomial", estimator="ipw")
+            .fit()
+            .bse
+        )
 
     # The tolerances of the last two allow for the correction for leverage, which survey lacks.
     works = {
@@ -139,7 +148,11 @@ def two_phase(size, method):
             0.03,
         ),
         "rake, Cox": (
-            lambda: tp.rake(tp.CoxPH.from_formula(COX, cohort, declare()).fit(), IMPUTE).bse,
+            lambda: (
+                tp.rake(
+                    tp.CoxPH.from_formula(COX, cohort, declare(), estimator="ipw").fit(), IMPUTE
+                ).bse
+            ),
             "chain(cohort)",
             0.03,
         ),
@@ -157,7 +170,7 @@ if __name__ == "__main__":
         for family in OUTCOMES:
             full_cohort(size, family)
     after_the_fit(10_000)
-    for size in (1_400, 96_000):
+    for size in (1_400, 96_000, 960_000):
         weighted(size)
     two_phase(6_550, "approx")
     two_phase(100_000 if full else 30_000, "approx")

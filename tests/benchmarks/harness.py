@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -84,3 +85,13 @@ def report(work, ours, peer, theirs, target):
         verdict = "met" if theirs / ours >= target else "MISSED"
         ratio = f"{theirs / ours:,.1f}x (target {target:,}x, {verdict})"
         print(f"{line}   {peer} {theirs * 1e3:,.1f} ms   {ratio}", flush=True)
+
+
+def compare_with_ipw(work, run):
+    """Print what the default's corrections cost, and return the default's time."""
+    rounds = [[best_time(partial(run, name), 1) for name in ("ipw", "weighted")] for _ in range(4)]
+    plain, corrected = np.min(rounds, axis=0)
+    verdict = "met" if corrected <= 1.5 * plain else "MISSED"
+    cost = f"{corrected / plain:.2f} times as long as ipw (at most 1.5, {verdict})"
+    print(f"{work + ', corrected':<58} {corrected * 1e3:>9.2f} ms   {cost}", flush=True)
+    return corrected

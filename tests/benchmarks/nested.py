@@ -88,7 +88,7 @@ def weighted_cox():
         design = tp.NestedCaseControl(
             cohort, "time", "event", sampled="sampled", controls_per_case=1, id="id"
         )
-        return tp.CoxPH.from_formula(FORMULA, cohort, design).fit().bse
+        return tp.CoxPH.from_formula(FORMULA, cohort, design, estimator="ipw").fit().bse
 
     call = f"""sqrt(diag(wpl(
         {FORMULA}, cohort, cohort$sampled + cohort$event, variance = "Modelbased")$var))"""

@@ -133,7 +133,12 @@ class Results(Stored, WaldTests):
 
     @property
     def df(self) -> pd.Series:
-        """Each parameter's degrees of freedom, which are infinite for a normal interval."""
+        """Each parameter's degrees of freedom, which are infinite for a normal interval.
+
+        Examples
+        --------
+        >>> fit.df["marker"]  # doctest: +SKIP
+        """
         return self._by_term(self.df_resid_inference if self.use_t else np.inf, "df")
 
     def _by_term(self, values: Floats | float, name: str) -> pd.Series:
