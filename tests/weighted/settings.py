@@ -170,6 +170,7 @@ HARD = {
         6000, 320, case_cohort({0: 300, 1: 300}, "surrogate"), strata=100
     ),
     "60 strata, goodness of fit": Setting(6000, 320, goodness_of_fit, strata=60),
+    "200 strata, whole years": Setting(6000, 320, case_cohort(600), strata=200, rounded=True),
     "nested 1:1": Setting(4000, 93, nested(), 0.7),
     "logistic": Setting(4000, 80, case_control(1), 0.4, "log-normal", family="binomial"),
 }

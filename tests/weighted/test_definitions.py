@@ -202,7 +202,8 @@ def test_with_very_many_parameters_the_fewest_degrees_stand_in():
     bare, pair = whole.without_subjects(), np.eye(size)[:2]
     assert_allclose(bare.degrees_of(np.eye(size)), whole.by_parameter)
     assert bare.degrees_of(pair.sum(axis=0, keepdims=True)) == whole.by_parameter[:2].min()
-    assert bare.hotelling(pair)[0] == pytest.approx(whole.by_parameter[:2].min() - 1)
+    assert bare.hotelling(pair)[0] == pytest.approx(whole.by_parameter[:2].min())
+    assert whole.without_subjects([[0, 1]]).hotelling(pair) == whole.hotelling(pair)
 
 
 def test_200_strata_are_not_overstated():
@@ -211,3 +212,12 @@ def test_200_strata_are_not_overstated():
     estimates = np.array([fit.params["x"] for fit in fits])
     assert estimates.mean() == pytest.approx(0.5, abs=4 * 0.09 / np.sqrt(40))
     assert not any(fit.notes for fit in fits)
+
+
+@pytest.mark.parametrize("ties", ["efron", "breslow"])
+def test_thin_strata_with_times_in_whole_years_give_the_cohorts_estimate(ties):
+    setting = Setting(60_000, 9000, case_cohort(3000), strata=1000, rounded=True)
+    data, design = setting.study(np.random.default_rng(1))
+    fit, whole = (setting.model(data, own, ties=ties).fit() for own in (design, None))
+    assert abs(fit.params["x"] - whole.params["x"]) < 3 * fit.bse["x"] < 0.08
+    assert "Tied cases" in setting.model(data, design, estimator="prentice").fit().notes[0]

@@ -145,3 +145,55 @@ def test_a_step_never_gives_an_impossible_mean():
         design = tp.CaseControl.draw(data, "y", cases=40, rng=rng)
         fit = tp.GLM.from_formula("y ~ x", data, design, family=family).fit()
         assert fit.fittedvalues.max() <= 1 + 1e-12
+
+
+@pytest.mark.filterwarnings("ignore::twophase.TwoPhaseWarning")
+def test_a_small_sigma_is_not_thrown_upwards():
+    visits = pd.DataFrame({"id": np.arange(1600) // 4, "visit": np.arange(1600) % 4})
+    moves = []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        data = visits.assign(x=rng.normal(size=1600))
+        layout = {"id": "id", "visit": "visit"}
+        plan = tp.MarginalizedTransition.from_formula("~ x", data, **layout)
+        data["y"] = plan.simulate([-1, 0.5, 0.5, np.log(0.4)], rng=rng)
+        design = tp.Stratified.draw(data, 120, id="id", rng=rng)
+        fit, plain = (
+            tp.MarginalizedTransition.from_formula(
+                "y ~ x", data, design, estimator=name, **layout
+            ).fit()
+            for name in ("weighted", "wl")
+        )
+        moves.append((fit.params - plain.params).abs().max())
+    assert 0 < max(moves) < 0.25
+
+
+@pytest.mark.filterwarnings("ignore::twophase.TwoPhaseWarning")
+@pytest.mark.parametrize("family", [None, "binomial"])
+def test_sparse_data_is_not_moved_far(family):
+    setting = Setting(600, 10, case_cohort(25), 1.0, "log-normal", strata=0 if family else 6)
+    setting = replace(setting, family=family)
+    for seed in range(60):
+        fit = setting.model(*setting.study(np.random.default_rng(seed))).fit()
+        assert np.ptp(fit.model.exog @ np.broadcast_to(fit.bias_step, len(fit.params))) < 4 + 1e-9
+
+
+def test_a_separated_fit_reopens_with_its_risks():
+    data, design = study("85 cases")
+    data = data.assign(rare=1 * ((data["event"] == 0) & (data["id"] % 9 == 0)))
+    with pytest.warns(tp.SeparationWarning):
+        fit = tp.CoxPH.from_formula("Surv(time, event) ~ x + rare", data, design).fit()
+    risks = [
+        own.absolute_risk({"x": 2, "rare": 0}, 5)["risk"]
+        for own in (fit, pickle.loads(pickle.dumps(fit)))
+    ]
+    assert_allclose(*risks)
+
+
+def test_extreme_rows_that_contradict_the_model_are_noted():
+    setting = Setting(20_000, 800, case_cohort(1000), 0.7, family="binomial")
+    data, design = setting.study(np.random.default_rng(7))
+    assert not setting.model(data, design).fit().notes
+    rows = data.index[design.sampled & (data["event"] == 0)][:2]
+    spoilt = setting.model(data.assign(x=data["x"].mask(data.index.isin(rows), 30)), design).fit()
+    assert "extreme covariates" in spoilt.notes[0]

@@ -9,8 +9,8 @@ number of subjects instead, since one large influence value inflates the estimat
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -47,7 +47,8 @@ class Degrees(Stored):
 
     The weighted influence values are ``rows @ root``, where ``rows`` has orthonormal columns. Once
     the subjects are dropped there are only the rows' fourth ``kept_moments``, which give the same
-    answers. If those too are dropped, a contrast takes the fewest degrees among its parameters.
+    answers. If those too are dropped, the tests of whole terms are in ``kept_terms``, and any other
+    takes the fewest degrees among its parameters.
     """
 
     by_parameter: Floats
@@ -55,6 +56,7 @@ class Degrees(Stored):
     root: Floats
     rows: Floats | None
     kept_moments: Floats | None = None
+    kept_terms: dict[tuple[int, ...], tuple[float, float]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, influence: Floats, weights: Floats) -> Degrees:
@@ -63,10 +65,13 @@ class Degrees(Stored):
         rows, root = np.linalg.qr(weighted)
         return cls(column_degrees(weighted), int(weighted.any(axis=1).sum()), root, rows)
 
-    def without_subjects(self) -> Degrees:
+    def without_subjects(self, terms: Iterable[list[int]] = ()) -> Degrees:
         """Return the same, holding nothing that is about single subjects."""
-        small = len(self.root) <= MOST_KEPT_PARAMETERS
-        return replace(self, rows=None, kept_moments=self._moments if small else None)
+        if len(self.root) <= MOST_KEPT_PARAMETERS:
+            return replace(self, rows=None, kept_moments=self._moments)
+        identity = np.eye(len(self.by_parameter))
+        tests = {tuple(own): self.hotelling(identity[own]) for own in terms if len(own) > 1}
+        return replace(self, rows=None, kept_terms=tests)
 
     def degrees_of(self, contrasts: Floats) -> Floats:
         """Return the degrees of freedom of each row of contrasts."""
@@ -97,7 +102,10 @@ class Degrees(Stored):
             projection = self._products(basis).sum(axis=0)
             wishart = count * (count + 1) / (projection @ self.kept_moments @ projection + TINY)
         else:
-            wishart = self.degrees_of(contrasts).min()
+            used = tuple(np.flatnonzero(contrasts.any(axis=0)).tolist())
+            if len(used) == count and used in self.kept_terms:
+                return self.kept_terms[used]
+            wishart = self.degrees_of(contrasts).min() + count - 1
         degrees = max(float(wishart) - count + 1, FEWEST_DEGREES)
         spare = max(self.subjects - count, FEWEST_DEGREES)
         return degrees, spare / (spare + count - 1)

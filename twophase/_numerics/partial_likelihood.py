@@ -35,7 +35,7 @@ class PartialLikelihood:
     event_weights : each event's weight; by default its row's ``risk_weights``.
     own_weights : each event's weight in its own risk set, where that is not ``risk_weights``.
     alone : whether an event has that weight in its own term alone, and not in those of tied events.
-        The tied terms then share the extra weight, so that it fades however coarse the times are.
+        Each tied event then has a term of its own, with the mean of Efron's fractions.
     linked : whether an event's derivatives take its extra weight to scale with its event weight.
     intervals : the events for which each row is at risk, where those are not the risk sets' own.
     """
@@ -76,11 +76,17 @@ class PartialLikelihood:
             ties = risk_sets.ties
             present = (self.event_weights[ties.events] > 0).astype(np.float64)
             self.shares = present / np.maximum(ties.totals(present), 1)
-            self.mean_weights = self.event_weights.copy()
-            self.mean_weights[ties.events] = self.shares * ties.totals(
-                self.event_weights[ties.events]
-            )
-            if efron:
+            if not alone:
+                self.mean_weights = self.event_weights.copy()
+                self.mean_weights[ties.events] = self.shares * ties.totals(
+                    self.event_weights[ties.events]
+                )
+            if efron and alone:
+                self.fractions = (present - self.shares) / 2
+                if self.extra_weights is not None:  # so that no own weight falls below zero
+                    extra = self.extra_weights[ties.events]
+                    self.extra_weights[ties.events] -= np.minimum(extra, 0.0) * self.fractions
+            elif efron:
                 before = present.cumsum() - present
                 self.fractions = self.shares * (before - before[ties.starts].repeat(ties.sizes))
 
@@ -96,16 +102,14 @@ class PartialLikelihood:
         return self.event_x[block]
 
     def in_own_terms(self, per_event: Floats) -> Floats:
-        """Add up a value per event over the terms that hold its own weight. This may overwrite it."""
+        """Add up a value per event over the terms that hold its own weight."""
         sets = self.risk_sets
-        if self.alone:
-            return self.tie_means(per_event, overwrite=True)
-        return sets.spread(sets.sum_events(per_event))
+        return per_event if self.alone else sets.spread(sets.sum_events(per_event))
 
     def tie_means(self, per_event: Floats, *, overwrite: bool = False) -> Floats:
-        """Return a copy in which tied events share the mean of their values."""
+        """Return a copy in which tied events that share their terms have the mean of their values."""
         means = per_event if overwrite else per_event.copy()
-        if self.risk_sets.has_ties:
+        if self.risk_sets.has_ties and not self.alone:
             ties = self.risk_sets.ties
             means[..., ties.events] = ties.totals(per_event[..., ties.events] * self.shares)
         return means
@@ -186,11 +190,19 @@ class PartialLikelihoodAt:
             np.divide(sums, self.totals, out=means[block])
         return means
 
-    def integrate(self, per_event: Floats) -> Floats:
+    def integrate(self, per_event: Floats, *, exact: bool = False) -> Floats:
         """Sum a value per event over each row's follow-up, with Efron's share of its own slot."""
-        sums = self.intervals.integrals(per_event, exact=self.exact)
+        sums = self.intervals.integrals(per_event, exact=exact or self.exact)
         if self.likelihood.fractions is not None:
             sums[..., self.sets.ties.rows] -= self._tie_discount(per_event)
+        return sums
+
+    def member_totals(self, by_row: Floats) -> Floats:
+        """Sum a value per row over each event's risk set, with Efron's share of the tied events."""
+        sums, fractions = self.intervals.totals(by_row, exact=self.exact), self.likelihood.fractions
+        if fractions is not None:
+            ties = self.sets.ties
+            sums[ties.events] -= fractions * ties.totals(by_row[ties.rows])
         return sums
 
     def _tie_discount(self, per_event: Floats) -> Floats:

@@ -21,6 +21,7 @@ from twophase._numerics.arrays import Floats, Ints, column_blocks, quadratic_for
 from twophase._numerics.newton import solve_information
 
 MOST_LEVERAGE = 0.95
+_FURTHEST = 2.0
 TINY = 1e-100  # keeps 0 / 0 at 0, and its square is still a number
 
 
@@ -156,3 +157,8 @@ def bias_step(
     # The expansion behind the step fails where it exceeds a standard error for each parameter.
     length = step @ solve_information(covariance + inverse, step)
     return step * np.sqrt(len(step) / length) if length > len(step) else step
+
+
+def within_reach(step: Floats, x: Floats) -> Floats:
+    """Shorten a step that would move the log ratio of any column of ``x`` too far for an expansion."""
+    return step * (_FURTHEST / max(np.abs(step @ x).max(), _FURTHEST))

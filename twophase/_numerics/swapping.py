@@ -10,10 +10,7 @@ from twophase._numerics.risk_sets import RiskSets
 
 
 class SwappedIntervals(Intervals):
-    """The events for which each row is at risk, less a share of those in the row's own group.
-
-    Tied events pool what they take out, so that their order does not matter.
-    """
+    """The events for which each row is at risk, less a share of those in the row's own group."""
 
     def __init__(self, sets: RiskSets, groups: Ints, given_up: Floats) -> None:
         """Take each row's group, and the share that its members give up at each event."""
@@ -26,19 +23,15 @@ class SwappedIntervals(Intervals):
             np.searchsorted(keys[self._order], groups * stride + end)
             for end in (whole.first, whole.last)
         )
-        self._within, self._sets = Intervals(first, last, whole.count), sets
+        self._within, self._shares = Intervals(first, last, whole.count), given_up
         self._back = np.argsort(self._order)
-        self._shares = given_up / np.bincount(sets.event_slots)[sets.event_slots]
-
-    def _pooled(self, values: Floats) -> Floats:
-        return self._sets.spread(self._sets.sum_events(values))
 
     def totals(self, values: Floats, *, exact: bool = False) -> Floats:
         """For each event, sum the values of the rows at risk."""
         own = self._within.totals(values, exact=True).take(self._back, axis=-1)
-        return super().totals(values, exact=exact) - self._pooled(own * self._shares)
+        return super().totals(values, exact=exact) - own * self._shares
 
     def integrals(self, values: Floats, *, exact: bool = False) -> Floats:
         """For each row, sum the values of the events for which it is at risk."""
-        own = (self._pooled(values) * self._shares).take(self._order, axis=-1)
+        own = (values * self._shares).take(self._order, axis=-1)
         return super().integrals(values, exact=exact) - self._within.integrals(own, exact=True)

@@ -66,14 +66,19 @@ class Shares:
         self._risks = likelihood.risk_weights * at.relative_risk
         inverse = likelihood.tie_means(1 / at.totals, overwrite=True)
         self._jumps = likelihood.event_weights * inverse
-        self._own_ordinary = self._risks.take(events) * inverse
+        self._kept = np.ones(len(events))  # Efron's share of an event in its own term
+        if likelihood.fractions is not None:
+            self._kept[at.sets.ties.events] -= likelihood.fractions
+            likelihood.tie_means(self._kept, overwrite=True)
+        self._own_ordinary = self._risks.take(events) * inverse * self._kept
         self.own = np.minimum(likelihood.own_weights * at.relative_risk.take(events) * inverse, 1.0)
 
         per_event = np.array([self._jumps, self._jumps * inverse])
-        sums = at.intervals.integrals(per_event, exact=at.intervals.needs_exact(at.totals**2))
+        sums = at.integrate(per_event, exact=at.intervals.needs_exact(at.totals**2))
+        per_event *= self._kept
         self.expected = self._sum(at.relative_risk * sums[0])
         whole = sums[0].take(events)
-        others = whole - self._jumps
+        others = whole - per_event[0]
         real = others > _ROUNDING * whole
         sums[0][events] = others * real
         sums[1][events] = np.maximum(sums[1].take(events) - per_event[1], 0.0) * real
@@ -118,15 +123,15 @@ class Shares:
         weights = likelihood.risk_weights
         sizes = 1 + (at.intervals.totals(weights) - weights.take(events)) / likelihood.own_weights
         thin = self._jumps / (1 + (sizes / _THIN) ** 2)
-        thinness = at.intervals.integrals(thin, exact=at.exact)
-        thinness[events] -= thin
+        thinness = at.integrate(thin)
+        thinness[events] -= thin * self._kept
         excess = self._average((as_non_case - weights) * self._squares)
         lost = self._average(self._risks * thinness).clip(0.0, 1.0)
         lost *= excess / np.maximum(1 + excess, 1 - MOST_LEVERAGE)
 
         by_row = self.by_row(lost)
         terms = by_row * self._risks
-        removed = at.intervals.totals(terms, exact=at.exact) - terms.take(events)
+        removed = at.member_totals(terms) - terms.take(events) * self._kept
         removed *= self._jumps
         terms = by_row * self._served
         terms[events] -= removed

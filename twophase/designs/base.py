@@ -180,9 +180,11 @@ class Design(Stored, ABC):
 
     def refuse(self, who: str, need: str) -> NoReturn:
         """Raise the error for an estimator that needs something that this design lacks."""
+        unreached = self.reach is not None and len(self.reach.unreached) > 0
+        proviso = ", unless the subjects who had no chance of selection matter to the model"
         raise ValueError(
             f"{who} needs {need}. Valid for this design ({self.description}): "
-            f"{self.valid_estimators}."
+            f"{self.valid_estimators}{proviso * unreached}."
         )
 
     @property

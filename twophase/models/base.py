@@ -52,6 +52,16 @@ class Solution:
         self.diverging: Bools = np.zeros(len(params), dtype=bool)
         self.notes: list[str] = []
 
+    def correct(self, step: Floats | float | None = None) -> None:
+        """Apply the small-sample corrections. ``step`` is a reopened fit's ``bias_step``."""
+        found = self._correction()
+        self.bias_step = (found if self.converged else 0.0) if step is None else step
+        self.params = self.params + self.bias_step
+
+    def _correction(self) -> Floats:
+        """Correct the influence values at the maximum, and return the step that removes its bias."""
+        raise NotImplementedError
+
     def found_by(self, maximum: Maximum[Any]) -> Self:
         """Record how the search for the estimates ended."""
         self.converged, self.iterations = maximum.converged, maximum.iterations
@@ -308,7 +318,8 @@ class Model(Stored, LikelihoodModel):
         n_jobs: int | None,
         progress: bool | None,
     ) -> Bootstrap:
-        task = partial(_refit_replicate, self, np.where(solution.diverging, 0.0, solution.params))
+        start = np.where(solution.diverging, 0.0, solution.params - solution.bias_step)
+        task = partial(_refit_replicate, self, start)
         fits = run_replicates(
             task, range(count), entropy, n_jobs=n_jobs, progress=progress, label="bootstrap"
         )

@@ -76,6 +76,7 @@ class Results(Stored, WaldTests):
 
     _transient = ("_cache", "_data_attr", "_data_in_cache", "k_constant", "cov_params_default")
     model: Any
+    bias_step: Floats | float = 0.0
     ratio_name: ClassVar[str | None] = None  # what exp(coefficient) is, if it is anything
 
     def __init__(
@@ -93,7 +94,7 @@ class Results(Stored, WaldTests):
         self.objective, self.is_likelihood = solution.llf, model.is_likelihood
         self.converged, self.iterations = solution.converged, solution.iterations
         self.withheld = solution.diverging
-        self.use_t = model.is_corrected
+        self.use_t, self.bias_step = model.is_corrected, solution.bias_step
         self.nobs = len(model.sample.rows)
         self.df_model = len(self.params) - ("Intercept" in model.param_names)
         self.df_resid = self.nobs - len(self.params)
@@ -113,8 +114,10 @@ class Results(Stored, WaldTests):
     def solution(self) -> Any:
         """The model at the estimates."""
         self.model.sample  # noqa: B018 (refuses once the data is removed)
-        solution = self.model._solution_at(self.params)
+        solution = self.model._solution_at(self.params - self.bias_step)
         solution.diverging = self.withheld
+        if self.model.is_corrected:
+            solution.correct(self.bias_step)
         return solution
 
     @cached_property
@@ -369,7 +372,7 @@ class Results(Stored, WaldTests):
     def _keep_before_removal(self) -> None:
         """Compute and hold what must outlive the data."""
         if isinstance(self.degrees, Degrees):
-            self.kept_degrees = self.degrees.without_subjects()
+            self.kept_degrees = self.degrees.without_subjects(self.term_positions.values())
 
 
 class ResultsWrapper(Stored, LikelihoodResultsWrapper):

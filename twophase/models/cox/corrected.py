@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from twophase._numerics.arrays import Floats, weighted_gram
 from twophase._numerics.newton import invert_information
-from twophase._numerics.partial_likelihood import PartialLikelihoodAt
-from twophase._numerics.small_sample import bias_step, inflated_influence
+from twophase._numerics.small_sample import bias_step, inflated_influence, within_reach
 from twophase._numerics.thin_sets import Shares
 from twophase.models.cox.solution import CoxSolution
 from twophase.models.cox.weighting import Jackknifed, Weighting
-
-if TYPE_CHECKING:
-    from twophase.models.cox.model import CoxPH
 
 
 class JackknifedSolution(CoxSolution):
@@ -90,26 +86,25 @@ class JackknifedSolution(CoxSolution):
 class CorrectedSolution(JackknifedSolution):
     """The default estimator: one step from the maximum, which removes the bias of small samples."""
 
-    def __init__(
-        self, model: CoxPH, beta: Floats, maximum: PartialLikelihoodAt, converged: bool
-    ) -> None:
-        super().__init__(model, beta, maximum)
-        plain: Any = model.weighting
+    def correct(self, step: Floats | float | None = None) -> None:
+        """Apply the corrections, and move the baseline to the new estimates."""
+        super().correct(step)
+        self.beta = self.params * self.spread
+        del self.at
+
+    def _correction(self) -> Floats:
+        plain: Any = self.model.weighting
         shares, weights = self._shares, self._weights
         balance = shares.balance(plain.as_non_case)
         scores, as_members = self._scores(shares.stretch * balance.members, balance.partners)
         curvature = shares.curvature(as_members, weights)
         # The factor f scales a member's terms and their slope alike.
         lost = shares.served * (1 - balance.members**2) * curvature.second**2
-        inverse = invert_information(maximum.information - weighted_gram(as_members, lost))
+        inverse = invert_information(self.maximum.information - weighted_gram(as_members, lost))
         influence, inflation = inflated_influence(scores, inverse, curvature, weights)
         influence = self._in_sample_order(influence)
         self._inflated = influence, inflation
-        if converged:
-            if shares.subjects is None:
-                curvature = replace(curvature, subjects=plain.subjects)
-            step = bias_step(influence, inverse, curvature, plain.sample.design.phase_two_for_bias)
-            step += inverse @ balance.score
-            self.beta, self.bias_step = beta + step, step / self.spread
-            self.params = self.beta / self.spread
-            del self.at
+        if shares.subjects is None:
+            curvature = replace(curvature, subjects=plain.subjects)
+        step = bias_step(influence, inverse, curvature, plain.sample.design.phase_two_for_bias)
+        return within_reach(step + inverse @ balance.score, plain.x) / self.spread

@@ -23,7 +23,7 @@ from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
-from twophase.models.base import MAXITER, Model
+from twophase.models.base import Model
 from twophase.models.cox.candidates import CoxCandidates
 from twophase.models.cox.corrected import CorrectedSolution, JackknifedSolution
 from twophase.models.cox.estimators import ESTIMATORS, choose_weighting
@@ -259,19 +259,24 @@ class CoxPH(Model):
             maxiter=maxiter,
             max_step=MAX_STEP,
         )
-        solution = self._solution(maximum.params, maximum.at, maximum.converged).found_by(maximum)
+        solution = self._solution(maximum.params, maximum.at).found_by(maximum)
         solution.diverging |= collapsed(maximum.at.information, null)
-        if self.strata is not None and self.design is not None and len(zero):
+        if self.is_corrected:
+            solution.correct()
+        elif self.design is not None and len(zero):
             self._report_thin_strata(solution)
+            self._report_ties(solution)
         return solution
 
-    def _solution(self, beta: Floats, at: PartialLikelihoodAt, converged: bool) -> CoxSolution:
+    def _solution(self, beta: Floats, at: PartialLikelihoodAt) -> CoxSolution:
         if self.is_corrected:
-            return CorrectedSolution(self, beta, at, converged)
+            return CorrectedSolution(self, beta, at)
         return (JackknifedSolution if self.weighting.jackknifed else CoxSolution)(self, beta, at)
 
     def _report_thin_strata(self, solution: CoxSolution) -> None:
-        noise = 0.0 if self.weighting.holds_in_thin_strata else self._objective.risk_set_noise()
+        if self.strata is None or self.weighting.holds_in_thin_strata:
+            return
+        noise = self._objective.risk_set_noise()
         if noise > _TOLERABLE_NOISE:
             message = (
                 f"The strata have so few sampled subjects at risk that estimator={self.estimator!r} "
@@ -280,10 +285,22 @@ class CoxPH(Model):
             )
             solution.notes.append(warn(WeightWarning, message))
 
+    def _report_ties(self, solution: CoxSolution) -> None:
+        sets = self.weighting.risk_sets
+        if self.estimator != "prentice" or not sets.has_ties:
+            return
+        likelihood = self._objective
+        tied = sets.spread(sets.sum_events(likelihood.own_weights)) - likelihood.own_weights
+        others = tied + sets.event_intervals.totals(likelihood.risk_weights)
+        share = float(np.mean(tied / (others + likelihood.own_weights)))
+        if share > _TOLERABLE_NOISE:
+            solution.notes.append(
+                f"Tied cases make up {share:.0%} of a risk set, which pulls Prentice's coefficients "
+                "towards zero. The default estimator has no such bias."
+            )
+
     def _solution_at(self, params: Floats) -> CoxSolution:
-        if self.is_corrected:  # the estimates are a step away from the maximum
-            return self._maximize(params, MAXITER)
-        return self._solution(params * self.scaling.spread, self._at(params), converged=True)
+        return self._solution(params * self.scaling.spread, self._at(params))
 
     def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
         weighting, spread = self.weighting, self.scaling.spread

@@ -43,8 +43,9 @@ class OwnWeighting(Weighting):
         own = self.as_non_case[events]
         if replicate is not None:
             weights = replicate.weights[self.subjects]
-            own *= weights[events] / self.row_weights[events]
-        return self._likelihood(weights, self.efron, own_weights=own, alone=True)
+            own = weights[events] * (own / self.row_weights[events])
+        alone = not np.array_equal(own, weights[events])
+        return self._likelihood(weights, self.efron, own_weights=own, alone=alone)
 
     def _expected_weights(self, follow_up: FollowUp, strata: Groups | None) -> Floats:
         """Predict the non-cases' weights from the sampling strata, the model's, and its covariates.

@@ -27,7 +27,7 @@ from twophase._support.messages import check_choice, counted
 from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
-from twophase.models.base import MAXITER, Model
+from twophase.models.base import Model
 from twophase.models.glm.candidates import GLMCandidates
 from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.results import GLMResults
@@ -302,7 +302,7 @@ class GLM(Model):
         solution.found_by(maximum).diverging = standardized.diverging(maximum)
         solution.notes += self._assumptions()
         if self.is_corrected:
-            solution.correct(maximum.params)
+            solution.correct()
         return solution
 
     def _assumptions(self) -> list[str]:
@@ -320,8 +320,6 @@ class GLM(Model):
         ]
 
     def _solution_at(self, params: Floats) -> GLMSolution:
-        if self.is_corrected:  # the estimates are a step away from the maximum
-            return self._maximize(params, MAXITER)
         return GLMSolution(self, params, self._at(params)[0])
 
     def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:

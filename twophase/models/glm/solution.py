@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from statsmodels.genmod.families import links
 
 from twophase._numerics.arrays import Floats, Ints, quadratic_forms, weighted_gram
 from twophase._numerics.glm import QuasiLikelihoodAt
@@ -15,6 +16,7 @@ from twophase._numerics.small_sample import (
     bias_step,
     inflated_influence,
     inflation_for,
+    within_reach,
 )
 from twophase.models.base import Solution
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from twophase.models.glm.model import GLM
 
 _RIDGE = 1e-10
+_NOTABLE = 2.0  # standard errors
 
 
 class GLMSolution(Solution):
@@ -80,14 +83,13 @@ class GLMSolution(Solution):
         change = self.model.standardized.to_params
         return change @ self.sandwich(self._scaled_influence, cov_type) @ change.T
 
-    def correct(self, beta: Floats) -> None:
-        """Apply the small-sample corrections to the maximum ``beta``, where ``at`` stays."""
+    def _correction(self) -> Floats:
         model, likelihood, inverse = self.model, self.at.likelihood, self._inverse
         standardized, sample, x = model.standardized, model.sample, likelihood.x
         assert sample.design is not None
         second, third = self.at.curvatures()
         second, third = second / standardized.dispersion, third * likelihood.weights
-        step = np.zeros(len(beta))
+        step = np.zeros(len(x))
         if not model.kind.has_scale:
             emphasis = self._bounding_emphasis(second)
             second *= emphasis
@@ -95,6 +97,7 @@ class GLMSolution(Solution):
             inverse = self._invert(weighted_gram(x, second * likelihood.weights))
             influence = self._by_subject(inverse @ x, emphasis)
             step += sample.weights @ influence
+            self._report_extreme_rows(step, influence)
         elif model.clustered:
             curvature = RowCurvature(x, second, third, self._subjects)
             scores = self._by_subject(x.copy(), 1.0)
@@ -104,11 +107,21 @@ class GLMSolution(Solution):
             leverage = np.einsum("ij,ij->j", rows, x) * second * model.row_weights
             influence = self._by_subject(rows, inflation_for(leverage))
         self._scaled_influence = influence
-        if self.converged:
-            curvature = RowCurvature(x, second, third, self._subjects)
-            step += bias_step(influence, inverse, curvature, sample.design.phase_two_for_bias)
-            self.bias_step = standardized.to_params @ likelihood.possible_step(beta, step)
-            self.params = self.params + self.bias_step
+        curvature = RowCurvature(x, second, third, self._subjects)
+        step += bias_step(influence, inverse, curvature, sample.design.phase_two_for_bias)
+        if not isinstance(model.family.link, links.Power):
+            step = within_reach(step, x)
+        beta = standardized.from_params @ self.params
+        return standardized.to_params @ likelihood.possible_step(beta, step)
+
+    def _report_extreme_rows(self, step: Floats, influence: Floats) -> None:
+        variances = np.einsum("ji,ji,j->i", influence, influence, self.model.sample.weights**2)
+        if ((step**2 > _NOTABLE**2 * variances) & ~self.diverging).any():
+            self.notes.append(
+                "A few rows with extreme covariates disagree with the rest, and are given less "
+                "weight. If the model does not hold for them, these estimates describe the rest "
+                "and not the whole cohort's fit: transform a skewed covariate, or use a spline."
+            )
 
     def _bounding_emphasis(self, curvature: Floats) -> Floats:
         """Return 1 / (1 + h / 2), where h is the leverage that a typical weight would add to a row.

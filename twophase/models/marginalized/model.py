@@ -365,14 +365,17 @@ class MarginalizedTransition(Model):
                 "intercept. Set transition=None or latent=None."
             )
         self._check_rank()
-        found = estimate(self.likelihood, start, maxiter=maxiter, level=self.grid_level)
-        solution = MarginalizedSolution(self, found)
+        solution = self._solution_from(start, maxiter)
         if self.is_corrected:
             solution.correct()
         return solution
 
     def _solution_at(self, params: Floats) -> MarginalizedSolution:
-        return self._maximize(params, MAXITER)
+        return self._solution_from(params, MAXITER)
+
+    def _solution_from(self, start: Floats | None, maxiter: int) -> MarginalizedSolution:
+        found = estimate(self.likelihood, start, maxiter=maxiter, level=self.grid_level)
+        return MarginalizedSolution(self, found)
 
     def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
         weights, own = replicate.weights, self.likelihood

@@ -7,10 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from twophase._numerics.arrays import Bools, Floats
+from twophase._numerics.arrays import Bools, Floats, quadratic_forms
 from twophase._numerics.marginalized.estimation import QUADRATURE_TOLERANCE, Estimate
 from twophase._numerics.marginalized.likelihood import MAX_SIGMA
-from twophase._numerics.small_sample import DifferencedCurvature, bias_step, inflated_influence
+from twophase._numerics.small_sample import (
+    DifferencedCurvature,
+    bias_step,
+    inflated_influence,
+    within_reach,
+)
 from twophase._support.messages import some
 from twophase._support.warnings import (
     BoundaryWarning,
@@ -50,8 +55,7 @@ class MarginalizedSolution(Solution):
         model = self.model
         return model.for_sample(self.found.influence * model.likelihood.selection[:, None])
 
-    def correct(self) -> None:
-        """Apply the small-sample corrections of a weighted fit."""
+    def _correction(self) -> Floats:
         model, found = self.model, self.found
         likelihood, weights = model.likelihood, model.sample.weights
         point = likelihood.evaluate(found.params, found.quadrature)
@@ -64,9 +68,14 @@ class MarginalizedSolution(Solution):
         phase_two = model.design.phase_two_for_bias
         curvature = DifferencedCurvature(scores_at, scores, weights, found.covariance, phase_two)
         self.influence, _ = inflated_influence(scores, found.covariance, curvature, weights)
-        if self.converged:
-            self.bias_step = bias_step(self.influence, found.covariance, curvature, phase_two)
-            self.params = found.params + self.bias_step
+        step = bias_step(self.influence, found.covariance, curvature, phase_two)
+        # Near sigma = 0 the likelihood is far from quadratic in log sigma, and the step is no guide.
+        latent = self.influence[:, model.regressors.parts[2]] * weights[:, None]
+        variance = quadratic_forms(model.exog_latent.T, latent.T @ latent).max()
+        step /= 1 + (4 * variance) ** 2  # the relative variance of sigma squared
+        return np.append(
+            within_reach(step[: model.widths[0]], model.exog.T), step[model.widths[0] :]
+        )
 
     def covariance(self, cov_type: str) -> Floats:
         """Return the covariance; a true likelihood's sandwich has no weights in it."""
