@@ -188,12 +188,3 @@ def test_a_separated_fit_reopens_with_its_risks():
         for own in (fit, pickle.loads(pickle.dumps(fit)))
     ]
     assert_allclose(*risks)
-
-
-def test_extreme_rows_that_contradict_the_model_are_noted():
-    setting = Setting(20_000, 800, case_cohort(1000), 0.7, family="binomial")
-    data, design = setting.study(np.random.default_rng(7))
-    assert not setting.model(data, design).fit().notes
-    rows = data.index[design.sampled & (data["event"] == 0)][:2]
-    spoilt = setting.model(data.assign(x=data["x"].mask(data.index.isin(rows), 30)), design).fit()
-    assert "extreme covariates" in spoilt.notes[0]

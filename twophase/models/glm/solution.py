@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from twophase.models.glm.model import GLM
 
 _RIDGE = 1e-10
-_NOTABLE = 2.0  # standard errors
 
 
 class GLMSolution(Solution):
@@ -97,7 +96,6 @@ class GLMSolution(Solution):
             inverse = self._invert(weighted_gram(x, second * likelihood.weights))
             influence = self._by_subject(inverse @ x, emphasis)
             step += sample.weights @ influence
-            self._report_extreme_rows(step, influence)
         elif model.clustered:
             curvature = RowCurvature(x, second, third, self._subjects)
             scores = self._by_subject(x.copy(), 1.0)
@@ -113,15 +111,6 @@ class GLMSolution(Solution):
             step = within_reach(step, x)
         beta = standardized.from_params @ self.params
         return standardized.to_params @ likelihood.possible_step(beta, step)
-
-    def _report_extreme_rows(self, step: Floats, influence: Floats) -> None:
-        variances = np.einsum("ji,ji,j->i", influence, influence, self.model.sample.weights**2)
-        if ((step**2 > _NOTABLE**2 * variances) & ~self.diverging).any():
-            self.notes.append(
-                "A few rows with extreme covariates disagree with the rest, and are given less "
-                "weight. If the model does not hold for them, these estimates describe the rest "
-                "and not the whole cohort's fit: transform a skewed covariate, or use a spline."
-            )
 
     def _bounding_emphasis(self, curvature: Floats) -> Floats:
         """Return 1 / (1 + h / 2), where h is the leverage that a typical weight would add to a row.
