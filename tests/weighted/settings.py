@@ -173,6 +173,7 @@ HARD = {
     "200 strata, whole years": Setting(6000, 320, case_cohort(600), strata=200, rounded=True),
     "nested 1:1": Setting(4000, 93, nested(), 0.7),
     "logistic": Setting(4000, 80, case_control(1), 0.4, "log-normal", family="binomial"),
+    "Poisson": Setting(3000, 200, case_cohort(200), 0.5, "heavy", family="poisson"),
 }
 # And not on these.
 OTHERS = {
@@ -186,6 +187,8 @@ OTHERS = {
         2000, 400, failed_assays(300), 0.6, strata=40
     ),
     "logistic, 9 covariates": Setting(5000, 150, case_control(2), 0.6, others=6, family="binomial"),
-    "Poisson": Setting(3000, 200, case_cohort(200), 0.5, "heavy", family="poisson"),
+    "Poisson, gamma marker": Setting(
+        5000, 160, case_control(1.5), 0.4, "gamma", others=2, family="poisson"
+    ),
     "linear": Setting(2000, 100, by_outcome, 0.5, "count", family="gaussian"),
 }

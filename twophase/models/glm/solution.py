@@ -88,24 +88,24 @@ class GLMSolution(Solution):
         assert sample.design is not None
         second, third = self.at.curvatures()
         second, third = second / standardized.dispersion, third * likelihood.weights
-        step = np.zeros(len(x))
+        step, emphasis = np.zeros(len(x)), np.ones(1)
         if not model.kind.has_scale:
             emphasis = self._bounding_emphasis(second)
             second *= emphasis
             third *= emphasis
             inverse = self._invert(weighted_gram(x, second * likelihood.weights))
+            step += inverse @ (x @ (self.at.row_scores * emphasis * likelihood.weights))
+        curvature = RowCurvature(x, second, third, self._subjects)
+        if model.kind.name == "Binomial":  # its curvature is bounded, so the emphasis is enough
             influence = self._by_subject(inverse @ x, emphasis)
-            step += sample.weights @ influence
         elif model.clustered:
-            curvature = RowCurvature(x, second, third, self._subjects)
-            scores = self._by_subject(x.copy(), 1.0)
+            scores = self._by_subject(x.copy(), emphasis)
             influence, _ = inflated_influence(scores, inverse, curvature, sample.weights)
         else:
             rows = inverse @ x
             leverage = np.einsum("ij,ij->j", rows, x) * second * model.row_weights
-            influence = self._by_subject(rows, inflation_for(leverage))
+            influence = self._by_subject(rows, emphasis * inflation_for(leverage))
         self._scaled_influence = influence
-        curvature = RowCurvature(x, second, third, self._subjects)
         step += bias_step(influence, inverse, curvature, sample.design.phase_two_for_bias)
         if not isinstance(model.family.link, links.Power):
             step = within_reach(step, x)
