@@ -178,7 +178,7 @@ def simulate_slopes(column, replicates, seed):
         cohort = cohort.assign(quartile=pd.qcut(cohort["age"], 4, labels=False))
         cohort["half"] = cohort["quartile"] // 2
         fits = {
-            name: tp.CoxPH.from_formula(FORMULA, cohort, draw(cohort, rng)).fit()
+            name: tp.CoxPH.from_formula(FORMULA, cohort, draw(cohort, rng), estimator="ipw").fit()
             for name, (draw, _) in TABLE_3.items()
         }
         return {n: tp.evaluate(f, cv=5, rng=rng)["calibration_slope"] for n, f in fits.items()}

@@ -108,6 +108,12 @@ def test_the_default(name):
     judge(name, fitting(setting), setting.effect, 10 if name == "logistic" else 5)
 
 
+@pytest.mark.parametrize("name", ["log-normal marker", "60 strata", "200 strata", "logistic"])
+def test_the_textbook_fit_fails_there(name):
+    task = fitting(HARD[name], estimator="ipw")
+    assert figures(f"ipw, {name}", task, HARD[name].effect, 2000, seed=1)["x"] < 90
+
+
 @pytest.mark.parametrize("name", NAMED)
 def test_named_estimators(name):
     setting, estimator = NAMED[name]
