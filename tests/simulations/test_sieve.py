@@ -154,7 +154,7 @@ def test_wilms_sampled_by_local_histology():
 
     analyses = {
         "sieve": partial(analysis, tp.SieveCoxPH, expensive="unfavorable"),
-        "weighted": partial(analysis, tp.CoxPH),
+        "ipw": partial(analysis, tp.CoxPH, estimator="ipw"),
     }
     table = tp.simulate(lambda rng: wilms, analyses, None, 200, rng=1, progress=False).to_frame()
     table = table.set_index(["analysis", "term"])[["failed", "mean", "sd"]]
