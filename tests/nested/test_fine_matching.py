@@ -210,6 +210,11 @@ def test_smoothing_is_not_offered_or_made_for_many_small_groups():
     draw(data, match="year").smooth()
 
 
+def test_a_refusal_fits_no_model_with_a_term_for_each_of_many_groups(monkeypatch):
+    monkeypatch.delattr(tp.NestedCaseControl, "smooth")
+    assert "ConditionalLogit" in refusal(ANALYSES["Cox"], draw(match="clinic"))
+
+
 def test_smoothing_is_not_offered_for_an_effect_that_lone_cases_pull():
     narrow = draw(match="smoker", caliper={"age": 0.05})
     assert "but not for the effect of 'age'" in refusal(ANALYSES["Cox"], narrow)

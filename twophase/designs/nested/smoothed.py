@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _CATEGORIES = 6  # a matched number with more values than this gets a curve, not a term for each
 _NEGLIGIBLE = 1e-8  # what is left of a probability that the fit drives to zero
+_TRIED_LEVELS = 50  # a model with a term for more would make a refusal slow
 _BEYOND_CHANCE = np.log(1e6)
 
 
@@ -161,6 +162,9 @@ class SmoothedNestedCaseControl(Design):
 
 def recommend_smoothing(design: NestedCaseControl, analysis: Analysis) -> list[str]:
     """Name ``smooth()`` in a refusal, if it can be made and would let the analysis through."""
+    matched = design.risk_sets.rules.variables().values()
+    if sum(pd.Series(own).nunique() for own in matched if not _is_curved(own)) > _TRIED_LEVELS:
+        return []
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", WeightWarning)
