@@ -105,7 +105,9 @@ def main():
         print(f"{label}: {ratio:.2f} ({error:.2f}) (paper: {paper})")
 
     replicates = options.replicates or (5000 if options.full else 40)
-    table = run({"weighted": analysis(goodness_of_fit(0), estimator="ipw")}, 0, replicates, options.jobs)
+    table = run(
+        {"weighted": analysis(goodness_of_fit(0), estimator="ipw")}, 0, replicates, options.jobs
+    )
     level = with_error(table, "power").iloc[0]
     print(f"Type I error of weighting, {replicates} replicates: {level} (paper: near 0.05)")
 

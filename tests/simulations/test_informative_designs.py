@@ -1,4 +1,4 @@
-"""The precision and coverage that goodness-of-fit sampling gives with weighting."""
+"""The precision and coverage that goodness-of-fit sampling gives with textbook weighting."""
 
 from functools import partial
 
@@ -31,8 +31,10 @@ def goodness_of_fit(data, rng, **options):
     return tp.GoodnessOfFit.draw(data, "event", EXTERNAL, "time", rng=rng, **options)
 
 
-def weighted(draw, **options):
-    return lambda data, rng: tp.CoxPH.from_formula(FORMULA, data, draw(data, rng), **options).fit()
+def weighted(draw, estimator="ipw"):
+    return lambda data, rng: tp.CoxPH.from_formula(
+        FORMULA, data, draw(data, rng), estimator=estimator
+    ).fit()
 
 
 def run(make, analyses, truth, replicates, terms):
@@ -70,7 +72,7 @@ def test_floor(external):
 
     def analysis(floor, data, rng):
         design = tp.GoodnessOfFit.draw(data, "event", "risk", "time", floor=floor, rng=rng)
-        return tp.CoxPH.from_formula(formula, data, design).fit()
+        return tp.CoxPH.from_formula(formula, data, design, estimator="ipw").fit()
 
     analyses = {f"floor {f}": partial(analysis, f) for f in (0, 0.1, 0.3, 1)}
     table = run(make, analyses, cohorts.truth(6, 0.5), 1000, ["x", "z1"])

@@ -194,7 +194,9 @@ def test_predicted_power(kind):
         warnings.simplefilter("ignore", tp.TwoPhaseWarning)
         predicted = predict(study, seed=1)[["assays", "se", "power", "power_mcse"]]
         found = count_rejections(study, study.pairs, 2000, seed=2)
-        print(f"\n{kind.__doc__}\n{predicted.join(found.add_suffix('_found')).round(3).to_string()}")
+        print(
+            f"\n{kind.__doc__}\n{predicted.join(found.add_suffix('_found')).round(3).to_string()}"
+        )
         missed = found.index[(predicted["power"] - found["power"]).abs() > 0.03]
         if len(missed):  # one of many cells may miss by chance, so a miss is rerun once, at length
             found.loc[missed] = count_rejections(study, list(missed), 10_000, seed=3)
