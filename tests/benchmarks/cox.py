@@ -112,7 +112,7 @@ def absolute_risk():
 
     def ours():
         design = tp.CaseCohort(cohort, "event", "subcohort", id="id")
-        fit = tp.CoxPH.from_formula(FORMULA, cohort, design, ties="breslow").fit()
+        fit = tp.CoxPH.from_formula(FORMULA, cohort, design, estimator="ipw", ties="breslow").fit()
         return fit.absolute_risk(woman, 13)
 
     script = f"""
