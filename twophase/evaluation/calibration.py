@@ -226,11 +226,7 @@ def calibration(
         subset=subset,
     )
     curve = CalibrationCurve(
-        study,
-        str(column.name),
-        as_risk(column, study),
-        study.read_time(at),
-        groups,
+        study, str(column.name), as_risk(column, study), study.read_time(at), groups
     )
     curve._status  # noqa: B018 (refuses a time at which nobody is followed)
     return curve

@@ -17,7 +17,7 @@ from twophase._numerics.measures.linearized import Linearized, weighted_mean
 from twophase._numerics.measures.pairs import pair_sums
 from twophase._numerics.measures.ranks import dense_ranks
 from twophase._numerics.measures.status import ProductLimit, Status
-from twophase._numerics.newton import collapsed, maximize, solve_information
+from twophase._numerics.newton import collapsed, maximize
 from twophase._numerics.partial_likelihood import PartialLikelihood
 from twophase._numerics.risk_sets import RiskSets
 from twophase._numerics.scaling import first_dependent, standardize
@@ -163,8 +163,8 @@ def _coefficient(
     return Linearized(float(solution.params[-1]), influence)
 
 
-def logistic(is_case: Bools, x: Floats, weights: Floats) -> tuple[Floats, Floats] | None:
-    """Return a weighted logistic fit to p-by-n covariates and its influence values, if it has one.
+def logistic(is_case: Bools, x: Floats, weights: Floats) -> Floats | None:
+    """Return the coefficients of a weighted logistic fit to p-by-n covariates, if it has one.
 
     The first coefficient is the intercept, at the covariates' means.
     """
@@ -179,8 +179,7 @@ def logistic(is_case: Bools, x: Floats, weights: Floats) -> tuple[Floats, Floats
     at = maximum.at
     if not maximum.converged or (maximum.diverging | collapsed(at.information, null)).any():
         return None
-    influence = solve_information(at.information, np.eye(len(zero))) @ (scaled * at.row_scores)
-    return maximum.params / spread, influence / spread[:, None]
+    return maximum.params / spread
 
 
 def calibration_intercept(study: EvaluatedStudy, log_odds: Floats) -> Linearized:

@@ -184,4 +184,4 @@ def _combine(study: EvaluatedStudy, scores: Floats, name: str) -> Floats:
         "The combination was fitted to these data, so its curve is optimistic. To remove that, fit "
         "a GLM and use evaluate with cv=."
     )
-    return found[0][0] + found[0][1:] @ (scores - scores.mean(axis=1, keepdims=True))
+    return found[0] + found[1:] @ (scores - scores.mean(axis=1, keepdims=True))

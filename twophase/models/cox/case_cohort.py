@@ -168,7 +168,7 @@ class JoiningWeighting(SubcohortWeighting):
     def for_sandwich(self) -> Weighting:
         """Return the same, with a case's place in its own risk set as part of its score."""
         linked = copy(self)
-        linked._linked, linked.jackknifed = True, False
+        linked._linked = True
         return linked
 
 

@@ -290,7 +290,7 @@ class CoxPH(Model):
         if self.estimator != "prentice" or not sets.has_ties:
             return
         likelihood = self._objective
-        tied = sets.spread(sets.sum_events(likelihood.own_weights)) - likelihood.own_weights
+        tied = likelihood.in_own_terms(likelihood.own_weights) - likelihood.own_weights
         others = tied + sets.event_intervals.totals(likelihood.risk_weights)
         share = float(np.mean(tied / (others + likelihood.own_weights)))
         if share > _TOLERABLE_NOISE:

@@ -31,8 +31,6 @@ class OwnWeighting(Weighting):
     as_non_case : the weight to expect of each row, knowing only that it is not a case's.
     """
 
-    holds_in_thin_strata = jackknifed = True
-
     def __init__(self, follow_up: FollowUp, strata: Groups | None, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.as_non_case = self._expected_weights(follow_up, strata)
