@@ -14,12 +14,12 @@ from numpy.typing import ArrayLike
 
 from twophase._inputs.columns import Column, Columns
 from twophase._inputs.subjects import Subjects
-from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
-from twophase._support.messages import counted
+from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents, Report
 from twophase._support.storage import Stored, load_json, to_json, write_atomically
 from twophase.designs.cohort import Cohort
+from twophase.designs.influence import per_sampled_subject
 from twophase.designs.reach import Analysis, Reach
 
 MAX_COHORT = 100_000_000
@@ -315,36 +315,11 @@ class Design(Stored, ABC):
     ) -> PhaseCovariances:
         """Return ``covariance(influence)`` split into ``phase_one`` and ``phase_two``."""
         self.require_weights()
-        values = self._per_sampled_subject(influence)
+        values = per_sampled_subject(influence, self.subjects, self.sample)
         parts = [values.T @ phase(values) for phase in (self.phase_one, self.phase_two)]
         if isinstance(influence, pd.DataFrame):
             parts = [pd.DataFrame(part, influence.columns, influence.columns) for part in parts]
         return PhaseCovariances(*parts)
-
-    def _per_sampled_subject(self, influence: Any) -> Floats:
-        subjects = self.subjects
-        by_index = isinstance(influence, (pd.Series, pd.DataFrame))
-        by_id = by_index and subjects.id_name and influence.index.name == subjects.id_name
-        if by_id and influence.index.is_unique:
-            influence = influence.reindex(subjects.ids[self.sample])
-        elif by_index and not influence.index.equals(subjects.index):
-            influence = influence.reindex(subjects.index)
-        values = np.asarray(influence, dtype=np.float64)
-        values = values.reshape(len(values), -1)
-        if len(values) == len(subjects.index):
-            values = group_sums(subjects.codes, values[subjects.rows], len(subjects))
-        if len(values) == len(subjects):
-            values = values[self.sample]
-        if len(values) != self.sample_size:
-            raise ValueError(
-                f"influence has {counted(len(values), 'row')}; the design has "
-                f"{counted(len(subjects), 'subject')}, of whom {self.sample_size:,} are sampled."
-            )
-        unknown = ~np.isfinite(values).all(axis=1)
-        if unknown.any():
-            who = subjects.describe(self.sample[unknown])
-            raise ValueError(f"influence is missing or infinite for the sampled {who}.")
-        return values
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row per subject: id, design variables, ``sampled``, ``probability``, ``weight``."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, TYPE_CHECKING, Any, ClassVar
 
@@ -14,10 +13,10 @@ from scipy import stats
 from statsmodels.base.model import LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
 
-from twophase._inputs.columns import Groups, as_groups, as_numbers, check_frame
+from twophase._inputs.columns import Groups, check_frame
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates, known_groups
-from twophase._numerics.arrays import Floats, Ints
+from twophase._inputs.terms import Covariates
+from twophase._numerics.arrays import Floats
 from twophase._numerics.degrees import Degrees
 from twophase._support.messages import check_alpha
 from twophase._support.report import Contents, FrameReport, Report
@@ -26,6 +25,7 @@ from twophase.designs.base import Design
 from twophase.models.base import Bootstrap, Model, Solution
 from twophase.models.hypotheses import WaldTests
 from twophase.models.plots import forest_plot
+from twophase.models.profiles import Profiles, array_covariates, as_frame
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,21 +39,6 @@ _VARIANCES = {
 
 class NotValidError(ValueError, AttributeError):
     """A statistic that this fit does not have. ``hasattr`` is False for it."""
-
-
-@dataclass(frozen=True)
-class Profiles:
-    """Rows to predict for. ``covariates`` is of the ``complete`` ones, given by position."""
-
-    frame: pd.DataFrame
-    complete: Ints
-    covariates: Covariates
-
-    def spread(self, values: Floats) -> Floats:
-        """Give every row a value: the complete rows' own, and NaN for the others."""
-        spread = np.full((len(self.frame), *values.shape[1:]), np.nan)
-        spread[self.complete] = values
-        return spread
 
 
 class Results(Stored, WaldTests):
@@ -234,11 +219,8 @@ class Results(Stored, WaldTests):
             rows = rows.keep(~np.logical_or.reduce(list(lacking.values())))
         if terms is not None:
             return Profiles(frame, rows.positions, self._new_covariates(rows, extrapolate))
-        exog = np.array([as_numbers(rows.column(name, "newdata")) for name in names])
-        offset = as_numbers(rows.column("offset", "newdata")) if "offset" in extras else None
-        strata = known and known_groups(as_groups(rows.column("strata", "newdata")), known)
-        exog = exog.reshape(len(names), len(rows)).T
-        return Profiles(frame, rows.positions, Covariates(exog, offset, strata))
+        covariates = array_covariates(rows, names, self._has_offset(), known)
+        return Profiles(frame, rows.positions, covariates)
 
     def _new_covariates(self, rows: Rows, extrapolate: bool) -> Covariates:
         return self.model.terms.covariates(rows, extrapolate=extrapolate)
@@ -251,22 +233,7 @@ class Results(Stored, WaldTests):
         return getattr(self.model, "has_offset", False)
 
     def _as_frame(self, newdata: Any) -> pd.DataFrame:
-        if isinstance(newdata, pd.DataFrame):
-            return newdata
-        if isinstance(newdata, pd.Series):
-            is_column = self.model.terms and newdata.name in self.model.terms.formula.columns
-            return newdata.to_frame() if is_column else newdata.to_frame().T.infer_objects()
-        if isinstance(newdata, dict):
-            one_row = all(np.ndim(value) == 0 for value in newdata.values())
-            return pd.DataFrame([newdata] if one_row else newdata)
-        if self.model.terms is not None:
-            raise TypeError(f"newdata must be a DataFrame; got {type(newdata).__name__}.")
-        names = self.model.param_names[: self._effect_count()]
-        array = np.asarray(newdata)
-        array = array[:, None] if array.ndim == 1 and len(names) == 1 else np.atleast_2d(array)
-        if array.shape[1] != len(names):
-            raise ValueError(f"newdata must have {len(names)} columns; its shape is {array.shape}.")
-        return pd.DataFrame(array, columns=names)
+        return as_frame(newdata, self.model.terms, self.model.param_names[: self._effect_count()])
 
     def linear_predictor(self, covariates: Covariates) -> Floats:
         """Return the linear predictor of some covariates, with their offset."""

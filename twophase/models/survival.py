@@ -25,7 +25,8 @@ from twophase.models.baseline import Baseline, risk_limits
 from twophase.models.competing import competing_risks
 from twophase.models.joint_errors import HazardErrors
 from twophase.models.plots import risk_plot
-from twophase.models.results import Profiles, Results
+from twophase.models.profiles import Profiles
+from twophase.models.results import Results
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -20,7 +20,7 @@ from twophase._support.parallel import replicate_rng
 from twophase.designs.base import Replicate
 from twophase.models.baseline import Baseline
 from twophase.models.joint_errors import HazardErrors
-from twophase.models.results import Profiles
+from twophase.models.profiles import Profiles
 from twophase.models.survival import SurvivalResults
 
 
