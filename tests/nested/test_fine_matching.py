@@ -10,7 +10,7 @@ import pytest
 
 import twophase as tp
 from tests.nested import cohorts, fine
-from twophase._inputs.terms import Covariates
+from twophase._inputs.formulas.terms import Covariates
 from twophase._numerics.omission import heterogeneity
 from twophase.designs.base import Design
 from twophase.designs.reach import Analysis, Shift

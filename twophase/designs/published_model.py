@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.special import expit
 
 from twophase._inputs.columns import as_numbers, check_frame, has_column
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import as_times
 from twophase._numerics.arrays import Floats

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Groups, holds_numbers
-from twophase._inputs.terms import Covariates
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.eligibility import Condition, Eligibility

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Column, Groups, as_indicator
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects
-from twophase._inputs.terms import Covariates
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import counted, some

@@ -10,7 +10,7 @@ import pandas as pd
 from statsmodels.genmod import families
 
 from twophase._inputs.columns import as_groups
-from twophase._inputs.terms import Covariates
+from twophase._inputs.formulas.terms import Covariates
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.glm import QuasiLikelihood
 from twophase._numerics.measures.linearized import Linearized, weighted_mean

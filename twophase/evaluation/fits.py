@@ -12,13 +12,14 @@ import pandas as pd
 from statsmodels.genmod import families
 
 from twophase._inputs.columns import Column, as_indicator
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates
 from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.measures.hazard_influence import HazardInfluence
 from twophase._support.messages import counted
 from twophase._support.warnings import ExtrapolationWarning, warn
 from twophase.designs.base import Design, Replicate
+from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
 from twophase.evaluation.reading import binary_study, read_censoring, survival_study, with_period
 from twophase.evaluation.study import EvaluatedStudy
@@ -243,6 +244,7 @@ def read_fit(
         if data is None and design is None:
             sample = _own_rows(model, sample)
         sample, rows = sample.complete_rows(frame, formula.required())
+        formula = formula.about(population_of(frame, design))
         outcome = formula.follow_up(rows) if survival else as_indicator(formula.response(rows))
         covariates = covariates_of(results, frame, sample.rows)
     estimator = "ipw" if model.estimator == "ipw" else "weighted"

@@ -19,9 +19,9 @@ from twophase._inputs.columns import (
     refuse_rows,
     truth_of,
 )
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Terms
 from twophase._inputs.times import FollowUp, requested_times
 from twophase._numerics.arrays import Bools, Floats
 from twophase._support.warnings import ExtrapolationWarning, warn

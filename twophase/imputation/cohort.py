@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import as_indicator, has_column
-from twophase._inputs.formula import Formula, parse
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.memory import Represented
+from twophase._inputs.formulas.parsing import parse
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Floats, Ints, group_representatives
@@ -18,6 +21,7 @@ from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
 from twophase.designs.adjusted.calibrated import require_whole_cohort
 from twophase.designs.base import Design
+from twophase.designs.population import ModelledCohort
 from twophase.designs.sample import Sample, check_design
 from twophase.imputation.variables import (
     ImputedVariable,
@@ -74,8 +78,12 @@ def read_cohort(
     impute: Sequence[Formula],
     settings: dict[str, Any],
     options: dict[str, Any],
+    fitted: Callable[[Formula], Represented],
 ) -> ImputedCohort:
-    """Read the imputed variables, and make the analysis model with its ``options``."""
+    """Read the imputed variables, and make the analysis model with its ``options``.
+
+    ``fitted`` gives the cohort's distribution under the imputation model of a formula.
+    """
     formula = Formula.read(formula, data, SUBJECT_FUNCTIONS)
     subjects, numbers, id = _find_subjects(data, design, options.get("id"))
     positions = subjects.rows
@@ -92,13 +100,14 @@ def read_cohort(
     sampled = positions
     if design is not None:
         sampled = positions[design.is_sampled[numbers[subjects.of_row[positions]]]]
-    variables = []
+    variables, is_complete = [], True
     for name, scale in targets.items():
         rows = Rows(data, positions if name in cheap else sampled)
         variables.append(
             read_variable(name, scale, rows, subjects, limits.get(name), below.get(name))
         )
         check_known(variables[-1])
+        is_complete &= bool(variables[-1].known[subjects.of_row[sampled]].all())
     if design is not None:
         _refuse_missing(formula, Rows(data, positions), names, not subjects.one_row_each)
 
@@ -109,6 +118,9 @@ def read_cohort(
     if len(subjects.rows) < len(data):  # wholly empty rows stay out, though they now have values
         options = options | {"subset": np.isin(np.arange(len(data)), positions)}
         filled = filled.assign(**{n: filled[n].where(subjects.of_row >= 0) for n in names})
+    formula = formula.about(
+        ModelledCohort(data, design, names, is_complete, partial(fitted, formula))
+    )
     template = model.from_formula(formula, filled, None, **options | {"id": id})
     sample = template.sample
     analysed = subjects.of_row[sample.rows[group_representatives(sample.subjects, sample.count)]]
@@ -163,7 +175,7 @@ def _read_targets(
         getattr(options.get(key), "text", options.get(key)) for key in ("transition", "latent")
     ]
     parsed = [formula.parsed, *(parse(text) for text in others if isinstance(text, str))]
-    factors = [factor for own in parsed for term in own.terms for factor in term]
+    factors = [factor for own in parsed for factor in own.factors]
     outcome = outcome_columns(formula)
     targets: dict[str, str | None] = {}
     for own in impute:

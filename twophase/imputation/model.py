@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import as_list
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.memory import OwnRows, Represented
 from twophase._numerics.arrays import Floats
 from twophase._support.messages import check_choice, some
 from twophase._support.parallel import Seed, check_replicates, draw_entropy, run_replicates
@@ -25,6 +26,7 @@ from twophase.imputation.checks import (
     with_curves,
 )
 from twophase.imputation.cohort import read_cohort
+from twophase.imputation.distribution import completed_cohort
 from twophase.imputation.joint import Joint
 from twophase.imputation.markers import Markers, choose_scale
 from twophase.imputation.pooling import Pooled
@@ -115,8 +117,14 @@ class MultipleImputation(Model):
             raise ValueError("impute must give a formula, such as 'x ~ z', for each variable.")
         settings: dict[str, Any] = {"detection_limit": detection_limit, "below_limit": below_limit}
         settings |= {"cheap": as_list(cheap), "independent": as_list(independent)}
+
+        def fitted(own: Formula) -> Represented:
+            given = {"model": model, "impute": formulas, **settings, **options}
+            first = MultipleImputation(own.about(OwnRows()), data, design, **given)
+            return completed_cohort(first.cohort, first.joint, data)
+
         self.cohort = cohort = read_cohort(
-            model, formula, data, design, formulas, settings, options
+            model, formula, data, design, formulas, settings, options, fitted
         )
         self.given_design, template = design, cohort.template
         straight = choose_predictors(
@@ -195,7 +203,7 @@ class MultipleImputation(Model):
         """The fit of the outcome and the imputed variables together, which imputations come from."""
         cohort, likelihood = self.cohort, self.likelihood
         start = cohort.template._maximize(None, MAXITER)
-        factors = [f for own in likelihood.formulas for term in own.parsed.terms for f in term]
+        factors = [factor for own in likelihood.formulas for factor in own.parsed.factors]
         smooth = all(is_smooth(variable, factors) for variable in cohort.variables)
         markers = Markers(cohort.variables, self.predictors.values)
         return Joint(likelihood, markers, start.params, start.diverging, cohort.ranks, smooth)

@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import as_groups
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Terms
 from twophase._numerics.arrays import Floats, Ints, group_representatives
 from twophase._numerics.raking import independent_columns
 from twophase._numerics.scaling import standardize

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from twophase._inputs.columns import Groups, has_column
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Terms
 from twophase._numerics.arrays import Floats
 from twophase._numerics.scaling import first_dependent, standardize
 from twophase._support.messages import some

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.scaling import standardize
@@ -56,14 +56,7 @@ def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrappe
     formulas = [Formula.read(text, model.frame) for text in texts]
     _check_formulas(model, formulas)
     _refuse_placeholders(model, formulas, cohort)
-    categories = {
-        name
-        for term in model.terms.formula.parsed.terms
-        for factor in term
-        if factor.is_call_of("C")
-        for name in factor.values
-        if factor.arguments()[0].is_name
-    }
+    categories = {name for f in model.terms.formula.parsed.factors if (name := f.categorized)}
     predictions = [predict(formula, cohort, categories) for formula in formulas]
     filled = cohort.fill({own.name: own.values for own in predictions})
     working = expected_model(_on_everyone(model, cohort, filled), cohort, predictions)
@@ -139,7 +132,7 @@ def _expensive(formulas: list[Formula]) -> list[str]:
 def _check_formulas(model: Any, formulas: list[Formula]) -> None:
     """Refuse what would let a measurement, known only in the sample, into the auxiliaries."""
     own = model.terms.formula
-    factors = [factor for term in own.parsed.terms for factor in term]
+    factors = own.parsed.factors
     special = [f for f in factors if f.is_call_of("strata") or f.is_call_of("offset")]
     covariates = set(own.columns_of(factors)) - set(own.columns_of(special))
     expensive = _expensive(formulas)
@@ -150,7 +143,7 @@ def _check_formulas(model: Any, formulas: list[Formula]) -> None:
             f"strata() and offset(); it has {some(strangers)}."
         )
     for formula in formulas:
-        used = set(formula.columns_of(f for term in formula.parsed.terms for f in term))
+        used = set(formula.columns_of(formula.parsed.factors))
         if used & set(expensive):
             raise ValueError(
                 f"{formula.text!r} predicts from the expensive {some(used & set(expensive))}. Use "

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from twophase._inputs.formulas.limits import check_cells
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates, check_cells
 from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
 from twophase._support.messages import check_count

@@ -21,7 +21,7 @@ from twophase._inputs.columns import (
     refuse_numbers_as_text,
     refuse_rows,
 )
-from twophase._inputs.expression import Expression
+from twophase._inputs.formulas.expression import Expression
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints
@@ -133,8 +133,7 @@ def scale_in_model(name: str, factors: Sequence[Expression]) -> str | None:
             continue
         if factor.is_call_of("strata") or factor.is_call_of("offset"):
             raise ValueError(f"{factor.text} cannot use the imputed variable {name!r}.")
-        is_category = factor.is_call_of("C") or factor.is_call_of("factor")
-        if is_category and factor.arguments().get(0) == Expression(name, is_name=True):
+        if factor.categorized == name:
             return "category"
     positive = re.compile(rf"\b(log|log2|log10|sqrt)\(`?{re.escape(name)}`?\)")
     return "log" if any(positive.search(factor.text) for factor in factors) else None

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import as_groups, as_numbers, get_column, refuse_rows
-from twophase._inputs.terms import Covariates, check_cells
+from twophase._inputs.formulas.limits import check_cells
+from twophase._inputs.formulas.terms import Covariates
 from twophase._numerics.arrays import Floats
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from statsmodels.base.data import ModelData, PandasData
 from statsmodels.base.model import LikelihoodModel
 
-from twophase._inputs.terms import Terms
+from twophase._inputs.formulas.terms import Terms
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.newton import Maximum
 from twophase._numerics.scaling import first_dependent
@@ -165,6 +165,11 @@ class Model(Stored, LikelihoodModel):
     def formula(self) -> str | None:
         """The formula, or None for a model made from arrays."""
         return None if self.terms is None else self.terms.formula.text
+
+    @property
+    def term_notes(self) -> list[str]:
+        """What the summary says of dropped columns, and of the centres and quantiles used."""
+        return [] if self.terms is None else self.terms.notes
 
     @property
     def is_likelihood(self) -> bool:

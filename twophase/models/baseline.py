@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twophase._inputs.columns import Groups
-from twophase._inputs.terms import Covariates
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.times import FollowUp, rounding_margin
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.intervals import Intervals

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.factors import evaluate_factors
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Terms, evaluate_factors
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.candidates import Derivatives, Linear
 from twophase._numerics.scaling import standardize
@@ -155,7 +156,7 @@ class LinearCandidates(CandidateLikelihood):
         terms, sample = model.terms, model.sample
         formula, rows = terms.formula, Rows(model.frame, sample.rows)
         self._subjects = None if sample.one_row_each else sample.subjects
-        factors = {factor.text: factor for term in formula.parsed.terms for factor in term}
+        factors = {factor.text: factor for factor in formula.parsed.factors}
         moving = {text: f for text, f in factors.items() if decoders.keys() & f.values}
         self._plain = [t for t, f in moving.items() if f.is_name and t not in terms.levels]
         self._coded = [factor for text, factor in moving.items() if text not in self._plain]
@@ -163,12 +164,13 @@ class LinearCandidates(CandidateLikelihood):
         known = evaluate_factors(formula, rows, terms.states, None, True, terms.levels)
         columns = {u: terms.factor_columns(u, known[u[0]]) for own in terms.blocks for u in own}
         varies = [False] * terms.has_intercept
-        self._blocks = []
+        self._blocks = {}
         for block in terms.blocks:
             moves = any(text in moving for text, _ in block)
-            varies += [moves] * math.prod(len(columns[use]) for use in block)
+            width = math.prod(len(columns[use]) for use in block)
+            varies += [moves] * (width - len(terms.dropped.get(block, ())))
             if moves:
-                self._blocks.append([(u, None if u[0] in moving else columns[u]) for u in block])
+                self._blocks[block] = [None if u[0] in moving else columns[u] for u in block]
         self.order = np.argsort(varies, kind="stable")
         self._fixed, self._varying = np.split(self.order, [varies.count(False)])
         self.covariates = {
@@ -208,17 +210,17 @@ class LinearCandidates(CandidateLikelihood):
                 terms.formula, Rows(frame), terms.states, None, True, terms.levels, self._coded
             )
         products = [np.empty((0, count, rows))]
-        for block in self._blocks:
+        for block, fixed in self._blocks.items():
             product, *others = (
                 terms.factor_columns(use, factors[use[0]]).reshape(-1, count, rows)
                 if known is None
                 else known[:, None]
-                for use, known in block
+                for use, known in zip(block, fixed, strict=True)
             )
             for other in others:
                 product = other[:, None] * product
                 product = product.reshape(-1, *product.shape[2:])
-            products.append(product)
+            products.append(terms.kept(block, product))
         return np.concatenate(products)
 
     def prepare(self, values: Values) -> Linear:

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from twophase._inputs.columns import Column, Columns, as_groups, as_indicator, as_list, cross
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates
 from twophase._inputs.times import FollowUp, requested_times, rounding_margin
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.incidence import Incidence

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Groups, as_groups, as_numbers
+from twophase._inputs.formulas.categories import known_groups
+from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates, Terms, known_groups
 from twophase._numerics.arrays import Floats, Ints
 
 

@@ -14,8 +14,8 @@ from statsmodels.base.model import LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
 
 from twophase._inputs.columns import Groups, check_frame
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates
 from twophase._numerics.arrays import Floats
 from twophase._numerics.degrees import Degrees
 from twophase._support.messages import check_alpha
@@ -85,6 +85,7 @@ class Results(Stored, WaldTests):
         self.df_resid = self.nobs - len(self.params)
         design = model.design
         self.notes = [*(design.notes if design else ()), *model.sample.notes, *solution.notes]
+        self.notes += [note for note in model.term_notes if note not in self.notes]
         self._restored()
 
     def _restored(self) -> None:

@@ -13,8 +13,9 @@ import pandas as pd
 from scipy.special import log_expit
 
 from twophase._inputs.columns import Column, check_frame, get_column
-from twophase._inputs.expression import Expression
-from twophase._inputs.formula import Formula, Term, parse, surv_arguments
+from twophase._inputs.formulas.expression import Expression
+from twophase._inputs.formulas.formula import Formula, surv_arguments
+from twophase._inputs.formulas.parsing import Term, parse
 from twophase._inputs.subjects import Subjects, column_name
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import some
@@ -294,7 +295,7 @@ def _as_column(data: pd.DataFrame, spec: Column | None, role: str) -> tuple[pd.D
 
 def _without_marker(formula: Formula, name: str) -> Formula:
     parsed = formula.parsed
-    factors = [factor for term in parsed.terms for factor in term if name in factor.values]
+    factors = [factor for factor in parsed.factors if name in factor.values]
     if not factors:
         raise ValueError(f"The formula {formula.text!r} does not have the marker, {name!r}.")
     transformed = [factor.text for factor in factors if not factor.is_name]
@@ -311,7 +312,7 @@ def _with_terms(formula: Formula, terms: list[Term]) -> Formula:
     assert response is not None
     right = [str(int(formula.parsed.has_intercept)), *(":".join(map(_quoted, t)) for t in terms)]
     columns = formula.columns_of([response, *(factor for term in terms for factor in term)])
-    return Formula(f"{_quoted(response)} ~ {' + '.join(right)}", columns, formula.context)
+    return replace(formula, text=f"{_quoted(response)} ~ {' + '.join(right)}", columns=columns)
 
 
 def _quoted(factor: Expression) -> str:

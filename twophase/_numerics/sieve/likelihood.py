@@ -22,8 +22,9 @@ from functools import partial
 
 import numpy as np
 from scipy import sparse
+from scipy.special import softmax
 
-from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.arrays import Floats, Ints, group_sums
 from twophase._numerics.sieve import mixture
 from twophase._numerics.sieve.hazard import HazardInformation
 from twophase._numerics.sieve.masses import Cells, MassDirections, mass_directions
@@ -122,7 +123,7 @@ class SieveLikelihood:
 
     def _evaluate(self, params: Floats, accuracy: float) -> SievePoint:
         problem, cells, state = self.problem, self.cells, self.state(params)
-        pooled = np.bincount(cells.point, state.masses * self._function_sizes[cells.function])
+        pooled = self._pooled_masses(state)
         pooled = np.maximum(pooled / pooled.sum(), 1e-200)
         self.nodes = choose_nodes(partial(self._probes, state), pooled, accuracy, self.nodes)
         points = self.nodes.points
@@ -157,6 +158,22 @@ class SieveLikelihood:
                     sums, problem.tilt.cheap[:, run], channels, masses[0], values
                 )
         return self._point(sums, params, state, masses)
+
+    def _pooled_masses(self, state: State) -> Floats:
+        cells, size = self.cells, self.cells.point.max() + 1
+        return group_sums(cells.point, state.masses * self._function_sizes[cells.function], size)
+
+    def expected_counts(self, params: Floats) -> Floats:
+        """Return the number of the cohort's subjects that are expected at each support point."""
+        state = self.state(params)
+        pooled = self._pooled_masses(state)
+        if not len(self.problem.tilt):
+            return pooled
+        counts, points = np.zeros(len(pooled)), np.arange(len(pooled))
+        for start in range(0, len(self.problem.point), _BLOCK_SUBJECTS):
+            tilt = self.tilt_at(state, slice(start, start + _BLOCK_SUBJECTS), points)
+            counts += softmax(tilt + np.log(pooled)[:, None], axis=0).sum(axis=1)
+        return counts
 
     def tilt_at(self, state: State, subjects: Ints | slice, points: Ints) -> Floats:
         """Return the tilt at support points (rows)."""

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Column, Groups, as_groups
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import column_name
-from twophase._inputs.terms import Terms
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._support.messages import some
 from twophase.designs.base import Design

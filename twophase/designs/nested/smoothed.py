@@ -12,9 +12,10 @@ from scipy.special import expit
 from statsmodels.genmod.families import Binomial
 
 from twophase._inputs.columns import Groups, as_groups, holds_numbers
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.limits import check_cells
+from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Terms, check_cells
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.glm import QuasiLikelihood
 from twophase._numerics.newton import maximize, solve_information

@@ -18,9 +18,9 @@ from twophase._inputs.columns import (
     as_list,
     cross,
 )
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates, Terms
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, group_sums
 from twophase._numerics.conditional import ConditionalLikelihood, ConditionalLikelihoodAt

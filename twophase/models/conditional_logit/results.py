@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Groups, as_groups, cross, has_column
+from twophase._inputs.formulas.categories import known_groups
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates, known_groups
 from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
 from twophase._support.parallel import replicate_rng

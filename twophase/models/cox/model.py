@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +10,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from twophase._inputs.columns import Column
-from twophase._inputs.formula import Formula
-from twophase._inputs.terms import Covariates, Terms
+from twophase._inputs.formulas.absorption import Compared
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.newton import collapsed, maximize
@@ -21,6 +22,7 @@ from twophase._numerics.scaling import Scaling, standardize
 from twophase._support.messages import check_choice
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design, Replicate
+from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
@@ -128,11 +130,12 @@ class CoxPH(Model):
         subset : str or Series, optional
             An indicator of the rows to analyse. The variance still follows the whole design.
         """
-        formula = Formula.read(formula, data)
+        formula = Formula.read(formula, data).about(population_of(data, design))
         sample = Sample.select(data, design, id=id, subset=subset, several_rows=formula.has_entry)
         sample, rows = sample.complete_rows(data, formula.required())
         follow_up = formula.follow_up(rows)
-        terms, covariates = Terms.learn(formula, rows, intercept=False)
+        periods = partial(Compared.in_periods, follow_up)
+        terms, covariates = Terms.learn(formula, rows, intercept=False, compared=periods)
         model = cls.__new__(cls)
         model._set_up(
             follow_up,

@@ -13,8 +13,8 @@ import pandas as pd
 from scipy.special import stdtr
 
 from twophase._inputs.columns import as_groups
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates
 from twophase._numerics.arrays import Floats, group_representatives
 from twophase._numerics.degrees import column_degrees, critical_value
 from twophase._support.messages import check_alpha, some
@@ -116,7 +116,7 @@ class _Changes:
             return
         formula, rows = self.terms.formula, Rows(model.frame, model.sample.rows)
         self.frame = pd.DataFrame({name: rows.cleaned(name).array for name in formula.columns})
-        factors = [f for term in formula.parsed.terms for f in term if not f.is_call_of("offset")]
+        factors = [f for f in formula.parsed.factors if not f.is_call_of("offset")]
         self.variables = formula.columns_of(factors)
         self.categories = set(formula.columns_of(f for f in factors if f.text in self.terms.levels))
         self.categories |= {name for name in self.variables if rows.numbers(name) is None}
@@ -132,7 +132,7 @@ class _Changes:
         self.plain = {
             name
             for factor in factors
-            if factor.is_name or (factor.is_call_of("C") and factor.arguments()[0].is_name)
+            if factor.is_name or factor.categorized
             for name in formula.columns_of([factor])
             if factor.text in self.terms.levels
         }
@@ -185,7 +185,7 @@ class _Changes:
         size = np.where(values == 0, np.inf, np.abs(values))
         step = _STEP * np.minimum(size, values.std())
         # A spline is not defined beyond its range; elsewhere the difference can stay central.
-        has_range = self.terms is not None and any(self.terms.states.values())
+        has_range = self.terms is not None and self.terms.has_b_spline
         low, high = (values.min(), values.max()) if has_range else (-np.inf, np.inf)
 
         def difference(step: Floats) -> Scenario:

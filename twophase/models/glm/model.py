@@ -13,8 +13,8 @@ from scipy.special import gammaln
 from statsmodels.genmod import families
 
 from twophase._inputs.columns import Column
-from twophase._inputs.formula import Formula
-from twophase._inputs.terms import Covariates, Terms
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.glm import (
     QuasiLikelihood,
@@ -25,6 +25,7 @@ from twophase._numerics.glm import (
 )
 from twophase._support.messages import check_choice, counted
 from twophase.designs.base import Design, Replicate
+from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
@@ -129,7 +130,8 @@ class GLM(Model):
         subset : str or Series, optional
             An indicator of the rows to analyse. The variance still follows the whole design.
         """
-        formula, kind = Formula.read(formula, data), GLMFamily.read(family)
+        formula = Formula.read(formula, data).about(population_of(data, design))
+        kind = GLMFamily.read(family)
         several_rows = _allows_several_rows(design, id)
         sample = Sample.select(data, design, id=id, subset=subset, several_rows=several_rows)
         sample, rows = sample.complete_rows(data, formula.required())

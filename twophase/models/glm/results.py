@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import stats
 from statsmodels.genmod import families
 
-from twophase._inputs.terms import Covariates
+from twophase._inputs.formulas.terms import Covariates
 from twophase._numerics.arrays import Floats
 from twophase._support.messages import check_choice
 from twophase._support.report import Contents

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.linalg import block_diag
 
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives, group_sums
 from twophase._numerics.candidates import Derivatives, dense_parts
 from twophase._numerics.marginalized.estimation import estimate

@@ -17,12 +17,14 @@ from twophase._inputs.columns import (
     has_column,
     refuse_rows,
 )
-from twophase._inputs.formula import Formula, Functions
+from twophase._inputs.formulas.formula import Formula, Functions
+from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates, Terms
 from twophase._numerics.arrays import Bools, Floats
 from twophase._support.messages import counted
 from twophase._support.warnings import MissingDataWarning, warn
+from twophase.designs.base import Design
+from twophase.designs.population import population_of
 from twophase.designs.response_pattern import filled_rows
 from twophase.designs.sample import Sample
 from twophase.models.marginalized.visits import (
@@ -78,11 +80,11 @@ def array_matrix(columns: dict[str, pd.Series], names: Collection[str]) -> Float
 
 
 def read_formulas(
-    data: pd.DataFrame, mean: str | Formula, transition: Any, latent: Any
+    data: pd.DataFrame, design: Design | None, mean: str | Formula, transition: Any, latent: Any
 ) -> list[Formula | None]:
     """Bind the formulas of the mean, the transition and the random intercept to the columns."""
     check_frame(data)
-    mean = Formula.read(mean, data, SUBJECT_FUNCTIONS)
+    mean = Formula.read(mean, data, SUBJECT_FUNCTIONS).about(population_of(data, design))
     response = mean.parsed.response
     formulas: list[Formula | None] = [mean]
     for name, text in {"transition": transition, "latent": latent}.items():
@@ -93,7 +95,8 @@ def read_formulas(
             raise TypeError(f"{name} must be a formula such as '~ 1', or None; got {text!r}.")
         columns = _with_gap(data, np.nan) if name == "transition" else data
         formula = Formula.read(text, columns, SUBJECT_FUNCTIONS)
-        factors = [factor for term in formula.parsed.terms for factor in term]
+        formula = replace(formula, population=mean.population)
+        factors = formula.parsed.factors
         if formula.outcome or any(factor.is_call_of("offset") for factor in factors):
             raise ValueError(f"{name} takes a right-hand side with no offset, such as '~ female'.")
         if response is not None and response.is_name and response.text in formula.columns:
@@ -156,9 +159,9 @@ def _without_missed_visits(data: pd.DataFrame, sample: Sample, formula: Formula)
     return replace(sample.keep(~missed), notes=[*sample.notes, warn(MissingDataWarning, message)])
 
 
-def read_response(data: pd.DataFrame, sample: Sample, formula: Formula) -> Floats:
+def read_response(data: pd.DataFrame, sample: Sample, formula: Formula | None) -> Floats:
     """Return the 0/1 responses; zeros for a formula that has none, which can only simulate."""
-    if formula.parsed.response is None:
+    if formula is None or formula.parsed.response is None:
         return np.zeros(len(sample.rows))
     return as_indicator(formula.response(Rows(data, sample.rows))).astype(np.float64)
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.linalg import block_diag
 
 from twophase._inputs.columns import Column, as_indicator
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.subjects import column_name
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.marginalized.estimation import estimate, information_at
@@ -152,7 +152,7 @@ class MarginalizedTransition(Model):
             The coarsest grid for the random intercept, from 1 to 8; each level has about 1.6 times
             the nodes. The fit checks its grid and refines it, so this seldom needs setting.
         """
-        parts = formulas.read_formulas(data, formula, transition, latent)
+        parts = formulas.read_formulas(data, design, formula, transition, latent)
         _require_layout(id, visit, design, parts[1] is not None)
         sample = Sample.select(data, design, id=id, subset=subset, several_rows=True)
         sample, visits = formulas.complete_visits(data, sample, parts, visit)
@@ -166,11 +166,11 @@ class MarginalizedTransition(Model):
         options = {
             "id": model.id_name if id is None else id,
             "visit": visit,
-            "transition": parts[1],
-            "latent": parts[2],
+            "transition": dependence[0] and dependence[0].formula,
+            "latent": dependence[1] and dependence[1].formula,
         }
         model._set_up(
-            formulas.read_response(data, sample, terms.formula),
+            formulas.read_response(data, sample, parts[0]),
             matrices,
             visits,
             sample,

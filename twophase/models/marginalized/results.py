@@ -11,8 +11,8 @@ from scipy import stats
 from scipy.special import expit
 
 from twophase._inputs.columns import as_groups, has_column
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates
 from twophase._support.messages import check_choice
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents

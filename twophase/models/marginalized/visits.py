@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import as_groups, as_indicator, as_numbers, refuse_rows, truth_of
-from twophase._inputs.formula import Formula, Functions
+from twophase._inputs.formulas.formula import Formula, Functions
 from twophase._inputs.times import merge_rounding
 from twophase._numerics.arrays import Floats, Ints, group_representatives, group_sums
 from twophase._support.messages import counted, some
@@ -108,7 +108,7 @@ def _as_visit_times(visit: pd.Series) -> Floats:
 
 def splits_by_subject(formula: Formula) -> bool:
     """Say whether a formula calls ``within`` or ``between``."""
-    called = {name for term in formula.parsed.terms for f in term for name in f.functions}
+    called = {name for factor in formula.parsed.factors for name in factor.functions}
     return not called.isdisjoint(SUBJECT_FUNCTIONS)
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import as_groups, as_list, as_numbers, get_column, refuse_rows
-from twophase._inputs.terms import Covariates, Factor
-from twophase._inputs.transforms import Category
+from twophase._inputs.formulas.categories import Category
+from twophase._inputs.formulas.factors import Factor
+from twophase._inputs.formulas.terms import Covariates
 from twophase._numerics.arrays import Floats
 from twophase._support.messages import some
 from twophase.designs.base import Design

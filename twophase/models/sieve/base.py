@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, group_representatives
 from twophase._numerics.newton import collapsed, invert_information
@@ -80,8 +80,15 @@ class SieveModel(Model):
         **options: Any,
     ) -> Self:
         model = cls.__new__(cls)
+        build = partial(cls._from_formula, data=data, design=design, read_outcome=read_outcome)
         given, observed, outcome_columns, labels = read_formula(
-            formula, data, design, partial(read_outcome, model), cls._has_intercept, options
+            formula,
+            data,
+            design,
+            partial(read_outcome, model),
+            cls._has_intercept,
+            options,
+            partial(build, **options),
         )
         model._set_up(given, observed, outcome_columns, **labels, options=options)
         return model

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse
 
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.categories import Category
+from twophase._inputs.formulas.factors import Factor, evaluate_factors
+from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Factor, evaluate_factors
-from twophase._inputs.transforms import Category
 from twophase._numerics.arrays import Bools, Ints
 from twophase._numerics.sieve.problem import Basis
 

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Column, as_indicator
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.categories import Category
+from twophase._inputs.formulas.factors import Factor, evaluate_factors
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.memory import State
+from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects
-from twophase._inputs.terms import Covariates, Factor, Terms, evaluate_factors
-from twophase._inputs.transforms import Category
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.sieve.problem import Products
 from twophase._support.messages import counted, some
@@ -174,7 +176,7 @@ def split_formula(
     formula: Formula, rows: Rows, measured: Bools, expensive: list[str], intercept: bool
 ) -> tuple[Terms, Covariates, SplitColumns, list[Variable]]:
     """Learn cheap factors on the cohort and expensive ones on the measured subjects."""
-    expressions = dict.fromkeys(factor for term in formula.parsed.terms for factor in term)
+    expressions = formula.parsed.factors
     sources = {e.text: tuple(formula.columns_of([e])) for e in expressions}
     costly = [e for e in expressions if set(sources[e.text]) & set(expensive)]
     for expression in costly:
@@ -187,14 +189,14 @@ def split_formula(
                 "expression. Write a product as an interaction, x:z, or compute the value as a "
                 "column and list that in expensive=."
             )
-    states: dict[str, list[dict[str, Any]]] = {}
+    states: dict[str, State] = {}
     factors = evaluate_factors(
         formula, rows, states, only=[e for e in expressions if e not in costly]
     )
     of_measured = evaluate_factors(formula, rows.keep(measured), states, only=costly)
     stand_in = np.maximum(np.cumsum(measured) - 1, 0)
     factors |= {text: _take(factor, stand_in) for text, factor in of_measured.items()}
-    terms, covariates = Terms.of_factors(formula, rows, factors, states, intercept=intercept)
+    terms, covariates = Terms.of_factors(formula, rows, factors, states, intercept)
 
     ones, measured_ones = np.ones((1, len(rows))), np.ones((1, int(measured.sum())))
     cheap, features = [ones] * terms.has_intercept, [measured_ones] * terms.has_intercept
@@ -210,8 +212,8 @@ def split_formula(
             )
             if not is_costly:
                 variables.setdefault(use[0], Variable(use[0], sources[use[0]], columns))
-        cheap.append(own)
-        features.append(feature)
+        cheap.append(terms.kept(block, own))
+        features.append(terms.kept(block, feature))
         texts = [text for text, _ in block if text not in of_measured]
         if len(texts) > 1:
             name = ":".join(texts)

@@ -23,7 +23,7 @@ from twophase._inputs.columns import (
     refuse_numbers_as_text,
     refuse_rows,
 )
-from twophase._inputs.terms import check_cells
+from twophase._inputs.formulas.limits import check_cells
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.sieve.growth import independent_rows

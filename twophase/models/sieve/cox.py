@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from twophase._inputs.columns import Column, Columns
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Floats

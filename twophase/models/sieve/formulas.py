@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from twophase._inputs.columns import Columns, as_list, get_column
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.factors import Factor
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Covariates, Factor
 from twophase._support.messages import some
 from twophase.designs.base import Design
+from twophase.designs.population import ModelledCohort
 from twophase.models.sieve.basis import read_sieve
 from twophase.models.sieve.cohort import (
     Members,
@@ -23,6 +26,7 @@ from twophase.models.sieve.cohort import (
     split_formula,
 )
 from twophase.models.sieve.conditions import Observed, as_variable
+from twophase.models.sieve.distribution import fitted_distribution
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,12 @@ def read_formula(
     read_outcome: Callable[[Formula, Rows], Observed],
     intercept: bool,
     options: dict[str, Any],
+    build: Callable[[Formula], Any],
 ) -> tuple[SieveInput, Observed, list[str], dict[str, Any]]:
     """Return the input, the outcome and its columns' names, and the labels for the model.
 
     The sieve's formula is replaced in ``options`` by its parsed form, which can be saved.
+    ``build`` makes the same model of another formula.
     """
     formula = Formula.read(formula, data)
     expensive = _expensive_columns(options["expensive"], formula, data)
@@ -80,6 +86,9 @@ def read_formula(
     )
     require_measured(measured, expensive)
     rows = Rows(data, members.sample.rows)
+    fitted = partial(fitted_distribution, build, formula, data)
+    is_complete = bool(measured[members.is_sampled].all())
+    formula = formula.about(ModelledCohort(data, design, expensive, is_complete, fitted))
     observed = read_outcome(formula, rows)
     terms, covariates, columns, variables = split_formula(
         formula, rows, measured, expensive, intercept
@@ -103,7 +112,7 @@ def _expensive_columns(expensive: Columns, formula: Formula, data: pd.DataFrame)
     names = as_list(expensive)
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError("expensive must be the name of a column, or a list of names.")
-    covariates = formula.columns_of(factor for term in formula.parsed.terms for factor in term)
+    covariates = formula.columns_of(formula.parsed.factors)
     for name in names:
         get_column(data, name, "expensive")
         if name not in covariates:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from statsmodels.genmod import families
 
 from twophase._inputs.columns import Column, Columns
-from twophase._inputs.formula import Formula
+from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._numerics.sieve.outcomes import Linear, Logistic
 from twophase._support.messages import check_choice

@@ -72,7 +72,6 @@ def test_a_stratum_specific_effect(data):
     [
         ("agee", "no column 'agee'. Did you mean 'age'"),
         ("spline(age)", r"spline\(\), which is not defined"),
-        ("I(age^2)", r"\*\* rather than \^"),
         ("np.log(age)", "infinite or undefined in"),
         ("age +* 2", "Cannot read the formula"),
         ("age:offset(stage)", "cannot be in an interaction"),

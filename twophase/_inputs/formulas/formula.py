@@ -1,22 +1,17 @@
-"""Formulas: parsed by formulaic, bound to a frame's columns, and evaluated on chosen rows."""
+"""Formulas: bound to a frame's columns, and evaluated on chosen rows."""
 
 from __future__ import annotations
 
 import builtins
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import formulaic
 import numpy as np
 import pandas as pd
-from formulaic.errors import FormulaicError
-from formulaic.parser import DefaultFormulaParser
-from formulaic.parser.types import ASTNode
 
-from twophase._inputs import transforms
 from twophase._inputs.columns import (
     as_groups,
     check_frame,
@@ -24,97 +19,44 @@ from twophase._inputs.columns import (
     has_column,
     refuse_numbers_as_text,
 )
-from twophase._inputs.expression import Expression
+from twophase._inputs.formulas.categories import category
+from twophase._inputs.formulas.evaluation import FAILURES, Evaluation
+from twophase._inputs.formulas.expression import Expression
+from twophase._inputs.formulas.functions import BUILT_IN
+from twophase._inputs.formulas.memory import OwnRows, Population, State
+from twophase._inputs.formulas.parsing import Parsed, parse
+from twophase._inputs.formulas.syntax import needs_quoting
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import FollowUp
 from twophase._support.storage import Stored
 from twophase._support.warnings import caller_frame
 
-Term = tuple[Expression, ...]
 Functions = Mapping[str, Callable[..., Any]]
-_MAX_PRODUCTS = 100_000
-
-
-@dataclass(frozen=True)
-class Parsed:
-    """A formula's response, its terms without the intercept, and each factor as it was typed."""
-
-    response: Expression | None
-    terms: tuple[Term, ...]
-    has_intercept: bool
-    typed: dict[str, str]
-
-
-@lru_cache(maxsize=256)
-def parse(text: str) -> Parsed:
-    """Parse a formula."""
-    try:
-        transforms.check_width(_count_terms(DefaultFormulaParser().get_ast(text)) - 2)
-        formula = formulaic.Formula(text)
-    except (FormulaicError, SyntaxError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"Cannot read the formula {text!r}: {reason}") from error
-    left, right = getattr(formula, "lhs", ()), getattr(formula, "rhs", formula)
-    if isinstance(right, tuple) or sum(len(term.factors) for term in left) > 1:
-        raise ValueError(f"The formula {text!r} must have one response and one right-hand side.")
-    terms = [term.factors for term in right if term != "1"]
-    factors = [factor for term in terms for factor in term]
-    if any(factor.eval_method.value == "literal" for factor in factors):
-        raise ValueError(f"In {text!r}, put arithmetic inside I(), as in I(2 * x).")
-    return Parsed(
-        response=_expression(left[0].factors[0]) if left else None,
-        terms=tuple(tuple(map(_expression, term)) for term in terms),
-        has_intercept=len(terms) < len(right),
-        typed={factor.expr: _as_typed(factor, text) for factor in factors},
-    )
-
-
-def _expression(factor: Any) -> Expression:
-    return Expression(factor.expr, is_name=factor.eval_method.value == "lookup")
-
-
-def _as_typed(factor: Any, text: str) -> str:
-    """Give a factor the double quotes that it was typed with, which formulaic replaces."""
-    doubled = factor.expr.replace("'", '"')
-    return doubled if "".join(doubled.split()) in "".join(text.split()) else factor.expr
-
-
-def _count_terms(tree: Any) -> int:
-    """Bound the number of terms, so that ``a*b*...*z`` is refused before it is expanded."""
-    total, pending = 0, [tree]
-    while pending:
-        node = pending.pop()
-        symbol = node.operator.symbol if isinstance(node, ASTNode) else None
-        if symbol is None:
-            total += 1
-        elif symbol in ("*", ":"):
-            first, second = map(_count_terms, node.args)
-            total += first * second + (first + second) * (symbol == "*")
-        elif symbol in ("**", "^") and str(node.args[1]).isdigit():
-            base = _count_terms(node.args[0])
-            power = min(int(str(node.args[1])), 64)
-            distinct = sum(math.comb(base, order) for order in range(1, power + 1))
-            if distinct <= transforms.MAX_COLUMNS and base**power > _MAX_PRODUCTS:
-                raise ValueError(
-                    f"A power in the formula passes the limit of {_MAX_PRODUCTS:,} products."
-                )
-            total += distinct
-        else:
-            pending.extend(node.args)
-    return total
+_STRUCTURAL = ("strata", "offset")
+# What is imported from these stands for the built-in function of the same name.
+_SAME_MEANING = (math.__name__, "patsy", "formulaic")
 
 
 @dataclass(frozen=True, eq=False)
 class Formula(Stored):
-    """A formula, the columns that it reads, and the user's own functions and constants in it."""
+    """A formula, the columns that it reads, and the user's own functions and constants in it.
 
+    Attributes
+    ----------
+    r_style : whether its operators are R's. Format version 1 lacks this, and has Python's.
+    population : whose centres and quantiles it is about to learn; by default the rows' own.
+    """
+
+    _transient = ("population",)
     text: str
     columns: list[str]
     context: dict[str, Any]
+    r_style: bool = False
+    population: Population | None = None
 
     @classmethod
     def read(cls, formula: str | Formula, data: pd.DataFrame, known: Iterable[str] = ()) -> Formula:
-        """Bind each name to a column, a built-in transform or the caller's own object.
+        """Bind each name to a column, the caller's own object, or a built-in one, in that order.
 
         ``known`` names further functions, which the model supplies at each evaluation.
         """
@@ -123,27 +65,31 @@ class Formula(Stored):
             return formula
         if not isinstance(formula, str):
             raise TypeError(f"formula must be text; got {type(formula).__name__}.")
-        parsed = parse(formula)
-        supplied = {*transforms.PLAIN, *transforms.STATEFUL, *known}
+        names = [*data.columns, *data.index.names] if "(" in formula or "{" in formula else []
+        parsed = parse(formula, tuple(n for n in names if needs_quoting(n) and n in formula))
         columns: dict[str, None] = {}
-        context = {}
+        context: dict[str, Any] = {}
         for expression in _expressions(parsed):
             for name in expression.values:
                 if expression.is_name or has_column(data, name):
                     columns[name] = None
-                elif name not in supplied:
-                    context[name] = _callers_object(name, data)
+                else:
+                    context |= _callers_object(name, data)
             for name in expression.functions:
-                if name not in supplied:
-                    context[name] = _callers_object(name, None)
+                if name not in (*_STRUCTURAL, *known):
+                    context |= _callers_object(name, None)
             if not columns.keys() & expression.values:
                 raise ValueError(f"{expression.text} in the formula uses no column of the data.")
-        return cls(formula, list(columns), context)
+        return cls(formula, list(columns), context, r_style=True)
 
-    @property
+    def about(self, population: Population) -> Formula:
+        """Return the formula with the cohort that it describes, unless it has one already."""
+        return self if self.population else replace(self, population=population)
+
+    @cached_property
     def parsed(self) -> Parsed:
         """The response and the terms."""
-        return parse(self.text)
+        return parse(self.text, tuple(filter(needs_quoting, self.columns)), self.r_style)
 
     @property
     def outcome(self) -> str:
@@ -201,26 +147,36 @@ class Formula(Stored):
         """Evaluate an expression that gives one column."""
         if expression.is_name:
             return rows.column(expression.text, "formula")
-        return pd.Series(self.evaluate(expression, rows, []), rows.index, name=expression.text)
+        values = self.evaluate(expression, rows, {})
+        if np.shape(values) != (len(rows),):
+            raise ValueError(f"{expression.text} does not give one value for each row.")
+        return pd.Series(values, name=expression.text).set_axis(rows.index)
 
     def evaluate(
         self,
         expression: Expression,
         rows: Rows,
-        states: list[dict[str, Any]],
+        state: State,
         functions: Functions | None = None,
         extrapolate: bool = False,
     ) -> Any:
-        """Evaluate code on some rows; its transforms learn into, or read from, ``states``."""
-        scope = {**transforms.PLAIN, **transforms.stateful_functions(states, extrapolate)}
-        scope |= {**self.context, **(functions or {})}
-        columns = {name: rows.cleaned(name) for name in self.columns_of([expression])}
+        """Evaluate code on some rows. It learns into an empty ``state``, and reads from any other."""
+        names, supplied = self.columns_of([expression]), dict(functions or {})
+        built_in = BUILT_IN if self.r_style else BUILT_IN | {"factor": category}
+        values = built_in | self.context
+        callables = built_in | {name: own for name, own in self.context.items() if callable(own)}
+        evaluation = Evaluation(
+            expression, rows, names, values, callables | supplied, state, supplied, extrapolate
+        )
+        columns = {name: rows.cleaned(name) for name in names}
         try:
             with np.errstate(all="ignore"):  # values that are not finite are refused by name later
-                return expression.evaluate(scope | columns, scope)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                if state:
+                    return evaluation.repeat()
+                return evaluation.learn(self.population or OwnRows())
+        except FAILURES as error:
             for name, column in columns.items():
-                if pd.api.types.is_string_dtype(column) and not expression.is_call_of("C"):
+                if pd.api.types.is_string_dtype(column) and name != expression.categorized:
                     refuse_numbers_as_text(name, as_groups(column, allow_missing=True))
             raise ValueError(f"Cannot evaluate {expression.text}: {error}") from error
 
@@ -241,16 +197,23 @@ def _expressions(parsed: Parsed, response: bool = True) -> list[Expression]:
     if response and parsed.response is not None:
         is_surv = parsed.response.is_call_of("Surv")
         left = list(parsed.response.arguments().values()) if is_surv else [parsed.response]
-    return left + [factor for term in parsed.terms for factor in term]
+    return left + parsed.factors
 
 
-def _callers_object(name: str, data: pd.DataFrame | None) -> Any:
-    """Find a function, or a constant where ``data`` has no such column, in the user's code."""
+def _callers_object(name: str, data: pd.DataFrame | None) -> dict[str, Any]:
+    """Find a function, or a constant that ``data`` lacks, by its name; a built-in one is left out."""
     frame, _ = caller_frame()
-    for scope in (frame.f_locals, frame.f_globals, vars(builtins)):
+    for scope in (frame.f_locals, frame.f_globals, BUILT_IN, vars(builtins)):
+        if name not in scope:
+            continue
+        value = scope[name]
         # A column from outside the frame would not follow the selection of rows.
-        if name in scope and not _is_column(scope[name], data):
-            return scope[name]
+        if _is_column(value, data) or (data is None and not callable(value)):
+            continue
+        package = str(getattr(value, "__module__", "")).partition(".")[0]
+        if name in BUILT_IN and (value is BUILT_IN[name] or package in _SAME_MEANING):
+            return {}
+        return {name: value}
     if data is not None:
         get_column(data, name, "formula")
     raise ValueError(f"The formula calls {name}(), which is not defined here.")

@@ -1,0 +1,143 @@
+"""The cohort behind a sample, whose centres, scales and quantiles a formula uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cache, cached_property
+
+import numpy as np
+import pandas as pd
+
+from twophase._inputs.formulas.memory import ASK_FOR_NUMBERS, Population, Represented, reads_alike
+from twophase._inputs.rows import Rows
+from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase.designs.base import Design
+
+_CHANCE = 1e-6
+_MOST_UNREACHED = 0.1  # so that a quantile is of the cohort to within that share at worst
+_WHOLE, _WEIGHTED = "the whole cohort", "the sample's weights"
+FITTED = "the fitted distribution"
+
+
+def population_of(data: pd.DataFrame, design: Design | None) -> Population:
+    """Return the cohort that a frame and its design describe."""
+    return Population() if design is None else SampledCohort(data, design)
+
+
+class SampledCohort(Population):
+    """A cohort with a design: known whole for some columns, and through the weights for the rest."""
+
+    def __init__(self, data: pd.DataFrame, design: Design) -> None:
+        super().__init__(_WHOLE)
+        self.data, self.design = data, design
+
+    @cached_property
+    def _located(self) -> tuple[Ints, Ints, bool]:
+        """The subjects' rows, each one's number in the design, and whether nobody is lacking."""
+        found, numbers = self.design.cohort.locate(self.data, self.design.is_sampled)
+        return found.rows, numbers[found.codes], len(found) == self.design.cohort_size
+
+    @cached_property
+    def _weights(self) -> Floats:
+        """The weight of each row of the frame."""
+        design, (positions, numbers, _) = self.design, self._located
+        unreached = 0 if design.reach is None else design.reach.unreached.sum()
+        try:
+            design.require_weights()
+            is_represented = unreached <= _MOST_UNREACHED * design.cohort_size
+        except ValueError:
+            is_represented = False
+        if not is_represented:
+            raise ValueError(
+                "it needs the cohort's distribution, which this design's weights cannot give, since "
+                f"many subjects had no chance of selection. {ASK_FOR_NUMBERS}"
+            )
+        by_subject, weights = np.zeros(len(design.subjects)), np.zeros(len(self.data))
+        by_subject[design.sample] = design.sample_weights
+        weights[positions] = by_subject[numbers]
+        return weights
+
+    def whole(self, rows: Rows, names: Collection[str]) -> Represented | None:
+        """Return the whole cohort, unless a column has gaps or stand-ins outside the sample."""
+        positions, numbers, is_everyone = self._located
+        every = Rows(rows.data, positions)
+        if not (is_everyone and reads_alike(rows, every, names)):
+            return None
+        drawn = self.design.unadjusted
+        outside = ~drawn.is_sampled[numbers]
+        if any(flags[outside].any() for flags in every.missing(names).values()):
+            return None
+        for name in names:
+            values = pd.factorize(every.cleaned(name), sort=True)[0]
+            if _is_filled_in(values, outside, drawn.inclusion[numbers], numbers):
+                return None
+        return Represented(every, source=self.source)
+
+    def weighted(self, rows: Rows, names: Collection[str]) -> Represented:
+        """Return every sampled subject's rows, whatever ``subset=`` keeps, with their weights."""
+        positions, numbers, _ = self._located
+        sampled = Rows(rows.data, positions[self.design.is_sampled[numbers]])
+        return self.analysed(sampled if reads_alike(rows, sampled, names) else rows, names)
+
+    def analysed(self, rows: Rows, names: Collection[str]) -> Represented:
+        """Return some sampled rows with their weights."""
+        return Represented(rows, self._weights[rows.positions], _WEIGHTED)
+
+
+def _is_filled_in(ranks: Ints, outside: Bools, chances: Floats, subjects: Ints) -> bool:
+    """Say whether a column's values outside the sample are not like those that it stands for.
+
+    They are if they are all one value, or if their distribution is further from the weighted
+    sample's than the Dvoretzky-Kiefer-Wolfowitz bound allows. The weights are valid either way.
+    """
+    lucky = ~outside & (chances < 1) & (ranks >= 0)
+    if not (outside.any() and lucky.any()):
+        return False
+    if np.ptp(ranks[outside]) == 0:
+        return bool((ranks[lucky] != ranks[outside][0]).any())
+    others, reached, size = 1 / chances[lucky] - 1, outside & (chances > 0), ranks.max() + 1
+    if not reached.any():
+        return False
+    expected = np.bincount(ranks[lucky], others, size) / others.sum()
+    distance = np.abs(np.cumsum(np.bincount(ranks[reached], None, size) / reached.sum() - expected))
+    shares = np.bincount(subjects[lucky], others) / others.sum()
+    noise = shares @ shares + 1 / len(np.unique(subjects[reached]))
+    return bool(2 * np.exp(-2 * distance.max() ** 2 / noise) < _CHANCE)
+
+
+class ModelledCohort(Population):
+    """A cohort in which a model fills in the ``expensive`` columns, so that the rest are known.
+
+    The weights describe those columns if every sampled subject has them, and otherwise ``fitted``
+    does. ``is_complete`` says whether they have.
+    """
+
+    def __init__(
+        self,
+        data: pd.DataFrame,
+        design: Design | None,
+        expensive: Collection[str],
+        is_complete: bool,
+        fitted: Callable[[], Represented],
+    ) -> None:
+        super().__init__(_WHOLE)
+        self.sample = None if design is None else SampledCohort(data, design)
+        self.expensive, self.is_complete, self.fitted = set(expensive), is_complete, cache(fitted)
+
+    def whole(self, rows: Rows, names: Collection[str]) -> Represented | None:
+        """Return the whole cohort, for cheap columns."""
+        return super().whole(rows, names) if self.expensive.isdisjoint(names) else None
+
+    def weighted(self, rows: Rows, names: Collection[str]) -> Represented:
+        """Return the sample with its weights if they serve, and else the fitted distribution."""
+        if self.sample is not None and self.is_complete:
+            with suppress(ValueError):
+                return self.sample.weighted(rows, names)
+        return self.fitted()
+
+    def analysed(self, rows: Rows, names: Collection[str]) -> Represented:
+        """Return the analysed rows, for cheap columns."""
+        if not self.expensive.isdisjoint(names):
+            raise ValueError(f"it cannot be computed for the whole cohort. {ASK_FOR_NUMBERS}")
+        return Represented(rows)
