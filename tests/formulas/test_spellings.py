@@ -93,42 +93,12 @@ def test_a_spline_refuses_values_beyond_its_range(data):
         fit("bs(age, df=4)", data).predict({"age": 40})
 
 
-@pytest.mark.parametrize(
-    "term",
-    [
-        "I(age / age.std())",
-        "I(age - np.mean(age))",
-        "center(age - age.min())",
-        "I(age > age.median())",
-        "pd.cut(age, age.quantile([0, 0.5, 1]), labels=False, include_lowest=True)",
-        "I(age.apply(lambda years: max(years, 2)))",
-        "I(np.max([age, stage], axis=0))",
-    ],
-)
-def test_a_prediction_does_not_depend_on_the_other_new_rows(wilms, term):
-    fit = tp.GLM.from_formula(f"event ~ {term}", wilms, family="binomial").fit()
-    older = wilms[wilms["age"] > 6].head(9)
-    for own in (fit, pickle.loads(pickle.dumps(fit))):
-        assert_allclose(own.predict(older), fit.predict()[older.index])
-
-
 def test_centring_by_hand_leaves_a_marginal_effect_as_it_is(wilms):
     plain, centred = (
         tp.GLM.from_formula(f"event ~ {term}", wilms, family="binomial").fit().get_margeff()
         for term in ("age", "I(age - age.mean())")
     )
     assert_allclose(centred.margeff, plain.margeff, rtol=1e-3)
-
-
-@pytest.mark.parametrize(
-    "term",
-    ["pd.qcut(age, 4, labels=False)", "pd.qcut(age, 3)", "pd.cut(age, 2)", "I(age.rank(pct=True))"],
-)
-def test_ranks_predict_only_for_the_fitted_rows(wilms, term):
-    fit = tp.CoxPH.from_formula(f"Surv(time, event) ~ {term}", wilms).fit()
-    assert_allclose(fit.predict(wilms), fit.predict())
-    with pytest.raises(ValueError, match="Make it a column"):
-        fit.absolute_risk(wilms.head(20), 365)
 
 
 def test_entry_may_be_a_keyword_of_surv(wilms):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, cast
 
 import numpy as np
 from scipy.linalg import lapack
@@ -112,8 +112,9 @@ def maximize(
 
     Convergence is judged on the Newton decrement, score' step, which is the squared distance to
     the maximum in standard errors. One more step follows the first decrement below ``tol``,
-    unless that decrement is already ten thousand times smaller. No step moves a parameter by
-    more than ``max_step``.
+    unless that decrement is already ten thousand times smaller and the step short. No step moves a
+    parameter by more than ``max_step``, in units of what its column adds to the others; that needs
+    the objective to give its ``information``.
     """
     params = np.array(start, dtype=np.float64)
     with np.errstate(all="ignore"):  # a trial point may overflow; it is then rejected
@@ -121,21 +122,35 @@ def maximize(
         if not _is_finite(current):
             raise ValueError("The likelihood is not finite at the starting values.")
         was_close = False
+        first = cast(Quadratic, current).information if max_step < np.inf else None
         for iteration in range(maxiter + 1):
             step = current.step()
             decrement = float(current.score @ step)
             close = abs(decrement) < tol
-            if close and (was_close or abs(decrement) < tol * 1e-4):
+            longest = np.abs(step).max(initial=0.0)
+            is_negligible = abs(decrement) < tol * 1e-4 and longest <= _DIVERGING_STEP
+            if close and (was_close or is_negligible):
                 return Maximum(params, current, step, iteration, converged=True)
             was_close = close
             if iteration == maxiter:
                 break
-            length = min(1.0, max_step / np.abs(step).max())
+            length = 1.0
+            if first is not None and longest > max_step:
+                length = min(1.0, max_step / np.abs(step / _inflation(first)).max())
             accepted = _line_search(objective, params, current.value, length * step)
             if accepted is None:
                 break
             params, current = accepted
     return Maximum(params, current, step, iteration, converged=close)
+
+
+def _inflation(information: Floats) -> Floats:
+    """Return the roots of the variance inflation factors.
+
+    Columns such as a year and its square have huge coefficients that all but cancel.
+    """
+    factors = invert_information(information).diagonal() * information.diagonal()
+    return np.asarray(np.sqrt(np.maximum(factors, 1.0)))
 
 
 def _is_finite(local: LocalModel) -> bool:

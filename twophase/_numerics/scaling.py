@@ -12,6 +12,7 @@ from twophase._numerics.arrays import Floats, Ints
 _BLOCK_ROWS = 2048
 _CONSTANT = 1e-13  # spread, as a share of the size of the values
 _DEPENDENT = 1e-11  # what a column adds to the earlier ones, as a share of its sum of squares
+_NEARLY_DEPENDENT = 1e-4
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,22 @@ def _reordered(x: Floats, order: Ints) -> Floats:
         block = slice(start, start + _BLOCK_ROWS)
         result[:, block] = by_row.take(order[block], axis=0).T
     return result
+
+
+def set_apart(x: Floats) -> Floats:
+    """Replace each row of p-by-n ``x`` that earlier ones nearly determine by what it adds to them.
+
+    The span is the same. But a ridge would shrink away what the square of a year adds to the year.
+    """
+    scaled, kept, apart = standardize(x)[0], list[int](), x.copy()
+    gram = scaled @ scaled.T / x.shape[1]
+    for row in range(len(x)):
+        slopes = np.linalg.solve(gram[np.ix_(kept, kept)], gram[kept, row])
+        added = gram[row, row] - slopes @ gram[kept, row]
+        if _DEPENDENT < added < _NEARLY_DEPENDENT:
+            apart[row] = scaled[row] - slopes @ scaled[kept]
+        kept += [row] * bool(added > _DEPENDENT)
+    return apart
 
 
 def first_dependent(information: Floats, size: float) -> tuple[int, Ints] | None:

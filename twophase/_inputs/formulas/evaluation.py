@@ -93,7 +93,7 @@ class Evaluation:
         columns = self._columns(self.rows, self.names)
         if "rows" not in self.state or _digest(columns) == self.state["digest"]:
             values = self._run(columns)
-            if not self.state["tested"] and self._depends_on_other_rows(columns):
+            if not self.state["tested"] and self._depends_on_other_rows(_with_company(columns)):
                 raise ValueError(_OTHER_ROWS)
             return values
         fitted, data = self.state["rows"], self.rows.data
@@ -216,7 +216,7 @@ class Evaluation:
         alone = replace(self, functions=self.functions | dict.fromkeys(self.supplied, np.asarray))
         alone.extrapolate = True
         every = _tried(alone._run, columns)
-        if every is None or len(every) != len(self.rows):
+        if every is None or len(every) != _size(columns):
             return False  # its shape is refused later
         for positions in _probes(columns):
             some = _tried(alone._run, _of_rows(columns, positions))
@@ -235,8 +235,8 @@ def _tried(run: Callable[[Columns], Any], columns: Columns) -> np.ndarray | None
 
 def _probes(columns: Columns) -> Iterator[Ints]:
     """Yield rows from all over in reverse, and each column's lowest and highest."""
-    size = len(next(iter(columns.values())))
-    yield np.arange(size)[:: -max(size // _PROBE_ROWS, 1)]
+    size = _size(columns)
+    yield np.arange(1, size)[:: -max(size // _PROBE_ROWS, 1)] if size > 1 else np.arange(size)
     for column in columns.values():
         values = column if column.dtype == np.float64 else pd.factorize(column, sort=True)[0]
         if size > 2:
@@ -246,12 +246,23 @@ def _probes(columns: Columns) -> Iterator[Ints]:
 
 def _changes_with_weights(run: Callable[[Columns], np.ndarray], columns: Columns) -> bool:
     """Say whether repeating rows changes a result, as it does a rank and not a maximum."""
-    size, before = len(next(iter(columns.values()))), run(columns)
+    size, before = _size(columns), run(columns)
     for positions in _probes(columns):
         after = run(_of_rows(columns, np.r_[np.arange(size), np.resize(positions, size)]))
         if not _same(after[: len(before)], before):
             return True
     return False
+
+
+def _size(columns: Columns) -> int:
+    return len(next(iter(columns.values())))
+
+
+def _with_company(columns: Columns) -> Columns:
+    """Add to some rows a copy with larger numbers, so that even one row has others to depend on."""
+    more = _of_rows(columns, np.tile(np.arange(_size(columns)), 2))
+    added = np.repeat([0.0, 1.0], _size(columns))
+    return {name: own + added if own.dtype == np.float64 else own for name, own in more.items()}
 
 
 def _by_position(column: pd.Series) -> pd.Series:

@@ -243,6 +243,11 @@ class _Trial:
     point: Evaluation
     search: _Search
 
+    @property
+    def information(self) -> Floats:
+        """What the step's limit needs of it: that the columns are orthonormal."""
+        return np.eye(len(self.score))
+
     def step(self) -> Floats:
         return self.search.step_from(self.point)
 

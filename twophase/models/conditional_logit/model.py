@@ -27,6 +27,7 @@ from twophase._numerics.conditional import ConditionalLikelihood, ConditionalLik
 from twophase._numerics.newton import Maximum, collapsed, maximize
 from twophase._numerics.scaling import Scaling, standardize
 from twophase.designs.base import Design, Replicate
+from twophase.designs.population import population_of
 from twophase.designs.sample import Sample, check_design
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
@@ -133,7 +134,7 @@ class ConditionalLogit(Model):
         """
         others = {"time": time, "at_risk": at_risk, "counter_match": counter_match}
         _check_source(design, groups, others)
-        formula = Formula.read(formula, data)
+        formula = Formula.read(formula, data).about(population_of(data, design))
         sample = Sample.select(data, design, subset=subset, several_rows=formula.has_entry)
         sample, rows = _complete_members(sample, data, formula.required())
         response = formula.parsed.response

@@ -107,7 +107,7 @@ class SieveModel(Model):
         measured, follow_up = self.columns.measured, observed.follow_up
         endog = observed.response if follow_up is None else follow_up.exit
         self._attach(endog, given.covariates.exog, given.members.sample, **labels)
-        self._information_at_start  # noqa: B018 (refuses collinear columns)
+        self._variances_at_start  # noqa: B018 (refuses collinear columns)
 
         variables = given.variables
         if follow_up is not None and follow_up.entry is not None:
@@ -184,8 +184,8 @@ class SieveModel(Model):
         return True
 
     @cached_property
-    def _information_at_start(self) -> Floats:
-        """The columns' products, with every support point standing in for the unmeasured."""
+    def _variances_at_start(self) -> Floats:
+        """Least squares' variances, with every support point standing in for the unmeasured."""
         columns = self.columns
         cycle = np.resize(columns.point[columns.measured], int((~columns.measured).sum()))
         x = columns.matrix(columns.features[1:, cycle])
@@ -198,7 +198,9 @@ class SieveModel(Model):
         products = scaled @ scaled.T
         within = " within strata" if self.strata is not None else ""
         self._refuse_collinear(products, len(x), f"constant{within}")
-        return np.asarray(products * np.outer(scaling.spread, scaling.spread))
+        to_params = np.diag(1 / scaling.spread)
+        to_params[is_level] -= ~is_level * scaling.center / scaling.spread
+        return np.asarray((to_params @ invert_information(products) * to_params).sum(axis=1))
 
     def _outcome(self) -> Outcome:
         raise NotImplementedError
@@ -224,9 +226,10 @@ class SieveModel(Model):
             is_costly = columns.feature_of > 0
             solution.notes += judge(grown, self.conditions, some(self.expensive), is_costly)
         if solution.converged:
-            start_errors = np.sqrt(invert_information(self._information_at_start).diagonal())
             errors = np.sqrt(solution.fit.covariance.diagonal()) / solution.fit.sigma
-            solution.diverging |= collapsed(np.diag(errors**-2.0), np.diag(start_errors**-2.0))
+            solution.diverging |= collapsed(
+                np.diag(errors**-2.0), np.diag(1 / self._variances_at_start)
+            )
         solution.notes += self.assumptions
         return solution
 

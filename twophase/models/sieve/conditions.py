@@ -26,6 +26,7 @@ from twophase._inputs.columns import (
 from twophase._inputs.formulas.limits import check_cells
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.scaling import set_apart
 from twophase._numerics.sieve.growth import independent_rows
 from twophase._numerics.sieve.hazard import HazardGrid
 from twophase._support.messages import counted, some
@@ -147,7 +148,7 @@ def gather_conditions(
         if score is not None and auxiliary is None:
             rows.append(score[None])
             names.append(WORKING_RISK)
-    return np.vstack(rows), names, merged, suspects
+    return set_apart(np.vstack(rows)), names, merged, suspects
 
 
 def choose_conditions(
