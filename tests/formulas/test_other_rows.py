@@ -89,7 +89,7 @@ def test_a_term_that_depends_on_other_rows_predicts_only_for_the_fitted_ones(wil
     for own in (fitted, pickle.loads(pickle.dumps(fitted))):
         assert_allclose(own.predict(wilms), fitted.predict())
         for rows in (wilms[wilms["stage"] < 3].head(20), wilms[:1], wilms.assign(age=1.0, stage=2)):
-            with pytest.raises(ValueError, match="depends on the other rows.*Make it a column"):
+            with pytest.raises(ValueError, match=r"depends on the other rows.*Make it a column"):
                 own.predict(rows)
 
 

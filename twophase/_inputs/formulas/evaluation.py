@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -127,10 +128,11 @@ class Evaluation:
             return state["value"]
         function, args, keywords = self._piece(call.parts, columns)
         if "digest" in state:  # format version 1 knows its rows by the call's result
-            values = function(*args, **keywords)
-            if _digest({call.name: pd.Series(values)}) != state["digest"]:
-                raise ValueError(_OTHER_ROWS)
-            return values
+            with suppress(*FAILURES):
+                values = function(*args, **keywords)
+                if _digest({call.name: pd.Series(values)}) == state["digest"]:
+                    return values
+            raise ValueError(_OTHER_ROWS)
         function = next((own for known, own in OF_PANDAS.items() if known is function), function)
         if isinstance(function, Transform):
             memory = Memory(state, cache(partial(self._first_argument, call)), self.extrapolate)

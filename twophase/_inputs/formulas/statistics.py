@@ -64,7 +64,8 @@ _OF_SERIES: dict[str, Callable[..., Any]] = {
     "median": quantiles,
     "quantile": quantiles,
 }
-_OF_ARRAYS = _OF_SERIES | {
+_OF_ARRAYS: dict[str, Callable[..., Any]] = {
+    **_OF_SERIES,
     "var": partial(_variance, ddof=0),
     "std": partial(_deviation, ddof=0),
     "percentile": _percentiles,
