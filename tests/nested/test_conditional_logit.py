@@ -220,3 +220,17 @@ def test_under_calipers_there_are_predictions_and_no_baseline():
     fit.save(file, remove_data=True)
     bare = tp.load_results(io.BytesIO(file.getvalue()))
     assert_allclose(bare.predict(data[["x", "z"]]), data[["x", "z"]] @ fit.params)
+
+
+def test_an_argument_that_could_have_no_effect_is_refused():
+    data = cohort()
+    sets = draw(data).sets.merge(data)
+    for options, message in [
+        ({"groups": "set", "time": "set_time"}, "needs at_risk= too"),
+        ({"groups": []}, "needs matched sets"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            conditional("case ~ x", sets, **options)
+    for name, column in {"time": "set_time", "strata": "set", "id": "id"}.items():
+        with pytest.raises(ValueError, match=f"{name}= "):
+            tp.ConditionalLogit(sets["case"], sets["x"], sets["set"], **{name: sets[column]})

@@ -31,9 +31,11 @@ from twophase.designs.population import population_of
 from twophase.designs.sample import Sample, check_design
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
+from twophase.models.conditional_logit.aliquots import OtherAliquots, own_batches
 from twophase.models.conditional_logit.results import ConditionalLogitResults
-from twophase.models.conditional_logit.sets import WHO, DesignSets, LabelledSets, MatchedRows
+from twophase.models.conditional_logit.sets import DesignSets, LabelledSets, MatchedRows
 from twophase.models.conditional_logit.solution import ConditionalSolution
+from twophase.models.conditional_logit.time_scale import WHO
 from twophase.models.cox.solution import MAX_STEP
 
 
@@ -52,14 +54,17 @@ class ConditionalLogit(Model):
     groups, time, at_risk, counter_match, design
         As in ``from_formula``, with a value for each row.
     strata, offset : array_like, optional
-        Each row's baseline stratum and offset.
+        Each row's baseline stratum, which goes with ``time``, and its offset.
     id : array_like, optional
         With a design, each row's subject. The default is the index.
     """
 
     title = "Conditional logistic regression"
     _results_class = ConditionalLogitResults
-    _data_names = ("offset", "matched", "follow_up")
+    _data_names = ("offset", "matched", "follow_up", "other_aliquots")
+    other_aliquots: OtherAliquots | None = None
+    failed_aliquots = 0
+    aliquot_notes: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -77,6 +82,13 @@ class ConditionalLogit(Model):
     ) -> None:
         others = {"time": time, "at_risk": at_risk, "counter_match": counter_match}
         _check_source(design, groups, others)
+        if design is None and id is not None:
+            raise ValueError("id= matches rows to a design. With groups=, leave it out.")
+        if design is None and strata is not None and time is None:
+            raise ValueError(
+                "strata= is for a baseline hazard, which needs time= and at_risk= too. The "
+                "matched sets are groups=."
+            )
         given = ArrayInput(
             endog, exog, design, id, groups=groups, strata=strata, offset=offset, **others
         )
@@ -115,10 +127,12 @@ class ConditionalLogit(Model):
             With a design, ``"Surv(time, event) ~ ..."`` or ``"Surv(entry, exit, event) ~ ..."``;
             a member's covariates are those of its row at the set's time. With ``groups``,
             ``"case ~ ..."``, where ``strata(x)`` gives each matching stratum its own baseline.
-            Either may have ``offset(x)``.
+            Either may have ``offset(x)``. The time may be on any scale that keeps the design's
+            risk sets, such as ``time / 365.25``, and risks are then on that scale.
         data : DataFrame
             With a design, the cohort or its sampled rows. With ``groups``, a row for each member
-            of each set.
+            of each set. After ``PullList.merge``, a subject who was assayed in several batches
+            has in each set the values of that set's batch.
         design : NestedCaseControl, optional
             It supplies the sets, the numbers at risk and any counter-matching weights.
         groups : str, Series or list of them, optional
@@ -159,6 +173,7 @@ class ConditionalLogit(Model):
             frame=data,
             options={"groups": groups, **others, "subset": subset},
         )
+        model._use_own_batches(terms, rows)
         return model
 
     def _set_up(
@@ -189,16 +204,23 @@ class ConditionalLogit(Model):
             self.matched = matched = DesignSets.read(sample, event, follow_up, subsetted)
             rules = matched.design.risk_sets.rules
             strata = rules.strata if rules.strata.names and not rules.calipers else None
-        if self.matched.is_case.all():
-            raise ValueError(
-                f"No matched set has both a case and a control of {labels['outcome']}."
-            )
         self.strata = strata and strata.take(sample.rows[:0])
         self.follow_up, self.has_design = follow_up, groups is None
         self.samples_risk_sets = self.matched.log_weights is not None
         self.lost_rows = groups is not None and (subsetted or bool(sample.notes))
         self.offset, self.has_offset = covariates.offset, covariates.offset is not None
         self._attach(event.astype(np.float64), covariates.exog, sample, **labels)
+        self._require_a_comparison()
+
+    def _require_a_comparison(self) -> None:
+        if self.matched.is_case.all():
+            raise ValueError(f"No matched set has both a case and a control of {self.outcome}.")
+
+    def _use_own_batches(self, terms: Terms, rows: Rows) -> None:
+        own = own_batches(terms, rows, self.matched)
+        self.matched, self.other_aliquots = own.matched, own.others
+        self.failed_aliquots, self.aliquot_notes = own.failed, tuple(own.notes)
+        self._require_a_comparison()
 
     @property
     def is_likelihood(self) -> bool:
@@ -206,13 +228,26 @@ class ConditionalLogit(Model):
         return True
 
     @cached_property
+    def member_offsets(self) -> Floats | None:
+        """The members' values of the model's own offset."""
+        if self.offset is None:
+            return None
+        offsets, others = self.offset[self.matched.rows], self.other_aliquots
+        if others is not None:
+            offsets[others.members] = others.offset
+        return offsets
+
+    @cached_property
     def members(self) -> tuple[Floats, Scaling, Floats | None]:
         """The members' standardized covariates, the scaling, and their offsets with the weights."""
         self.sample  # noqa: B018 (refuses once the data is removed)
-        rows, offset = self.matched.rows, self.matched.log_weights
-        if self.offset is not None:
-            offset = self.offset[rows] + (0.0 if offset is None else offset)
-        return *standardize(self.exog.T, rows), offset
+        x, rows, offset = self.exog.T, self.matched.rows, self.matched.log_weights
+        if self.member_offsets is not None:
+            offset = self.member_offsets + (0.0 if offset is None else offset)
+        if (others := self.other_aliquots) is not None:
+            x, rows = np.hstack([x, others.exog.T]), rows.copy()
+            rows[others.members] = len(self.exog) + np.arange(len(others.members))
+        return *standardize(x, rows), offset
 
     @property
     def scaling(self) -> Scaling:
@@ -273,7 +308,7 @@ class ConditionalLogit(Model):
         maximum, infinite = self._search(start, maxiter)
         solution = ConditionalSolution(self, maximum.params, maximum.at).found_by(maximum)
         solution.diverging = infinite
-        solution.notes += self.matched.report_doubts()
+        solution.notes += [*self.aliquot_notes, *self.matched.report_doubts()]
         return solution
 
     def _solution_at(self, params: Floats) -> ConditionalSolution:
@@ -292,16 +327,21 @@ class ConditionalLogit(Model):
         facts["Set size"] = int(most) if fewest == most else f"{fewest:,} to {most:,}"
         idle = {"Sets with no control": int((cases == matched.sizes).sum())}
         idle["Sets with no case, left out"] = matched.caseless
+        idle["Failed aliquots, left out"] = self.failed_aliquots
         return facts | {name: count for name, count in idle.items() if count}
 
 
 def _check_source(design: Design | None, groups: Any, others: dict[str, Any]) -> None:
     check_design(design)
     if design is None:
-        if groups is None:
+        if groups is None or (isinstance(groups, (list, tuple)) and not groups):
             raise ValueError(
                 f"{WHO} needs matched sets: give groups=, the column of each row's set, or a "
                 "NestedCaseControl design."
+            )
+        if others["time"] is not None and others["at_risk"] is None:
+            raise ValueError(
+                "time= is for a baseline hazard, which needs at_risk= too. Give both, or neither."
             )
         return
     design.require_matched_sets(WHO)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,17 +12,19 @@ from scipy.special import gammaln
 from twophase._inputs.columns import Groups, as_groups, as_numbers, refuse_rows
 from twophase._inputs.times import FollowUp, as_times, merge_rounding
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
-from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Replicate
 from twophase.designs.nested.design import NestedCaseControl
 from twophase.designs.nested.sets import rows_of
 from twophase.designs.sample import Sample
-from twophase.models.baseline import observed_spans
+from twophase.models.conditional_logit.time_scale import (
+    SINGLE_PRECISION,
+    WHO,
+    TimeScale,
+    read_time_scale,
+)
 
-WHO = "ConditionalLogit"
-_SINGLE_PRECISION = 1e-7  # a file may have stored the times as 4-byte floats
 _ZIGZAG = 0.2  # how negatively successive steps must correlate; a mixture's reach 0.5
 _SURPRISING = 3.5  # standard errors
 _TIE_BREAKING, _FEW_TIES = 0.02, 5  # what other software's breaking of ties can explain
@@ -72,6 +74,27 @@ class MatchedRows(Stored):
     def starts(self) -> Ints:
         """The position of each set's first member, who is a case."""
         return np.cumsum(self.sizes) - self.sizes
+
+    def without(self, members: Bools) -> tuple[Self, Ints]:
+        """Leave some members out, with the sets that lose their cases; also say who is kept."""
+        kept, count = np.flatnonzero(~members), len(self.sizes)
+        sets = np.repeat(np.arange(count), self.sizes)
+        order, numbers, sizes = _arrange(sets[kept], self.is_case[kept], count)
+        kept = kept[order]
+        smaller = replace(
+            self._of_sets(numbers),
+            rows=self.rows[kept],
+            is_case=self.is_case[kept],
+            log_weights=None if self.log_weights is None else self.log_weights[kept],
+            sizes=sizes,
+            labels=self.labels.take(numbers),
+            caseless=self.caseless + count - len(numbers),
+        )
+        return smaller, kept
+
+    def _of_sets(self, numbers: Ints) -> Self:
+        """Keep what a subclass holds for some of the sets."""
+        raise NotImplementedError
 
     def set_weights(self, sample: Sample, replicate: Replicate) -> Floats:
         """Resample whole sets: each counts as often as its first case."""
@@ -138,6 +161,10 @@ class LabelledSets(MatchedRows):
             times,
             strata,
         )
+
+    def _of_sets(self, numbers: Ints) -> Self:
+        times = None if self.times is None else self.times[numbers]
+        return replace(self, times=times, strata=self.strata and self.strata.take(numbers))
 
     def timeline(self, sample: Sample) -> Timeline:
         """Place the sets in time. Follow-up is known only as far as the last of them."""
@@ -215,13 +242,14 @@ def _read_log_weights(groups: Groups, columns: dict[str, pd.Series]) -> Floats |
 
 @dataclass(frozen=True, eq=False)
 class DesignSets(MatchedRows):
-    """The sets of a design; ``numbers`` says which.
+    """The sets of a design; ``numbers`` says which, and ``time_scale`` is None on the design's own.
 
     Members keep their weights when a subset leaves others out, which keeps the likelihood exact.
     """
 
     design: NestedCaseControl
     numbers: Ints
+    time_scale: TimeScale | None = None
 
     @classmethod
     def read(
@@ -231,15 +259,18 @@ class DesignSets(MatchedRows):
         assert sample.design is not None
         design = sample.design.require_matched_sets(WHO)
         risk_sets, subjects = design.risk_sets, design.sample[sample.subjects]
-        _check_endpoint(design, subjects, event, follow_up)
+        partial = subsetted and not design.subjects.one_row_each
+        time_scale = read_time_scale(design, subjects, event, follow_up, partial)
         sets, members, is_case = risk_sets.members()
         found, rows = rows_of(members, subjects, len(design.subjects))
         if follow_up is not None:
-            listed = found
-            found, rows = _rows_at_risk(follow_up, found, rows, risk_sets.times[sets])
+            times = (time_scale or risk_sets).times[sets]
+            timed = np.isfinite(times[found])
+            listed = found[timed]
+            found, rows = _rows_at_risk(follow_up, listed, rows[timed], times)
             absent = np.bincount(listed, minlength=len(members)) > 0
             absent[found] = False
-            if absent.any() and (design.subjects.one_row_each or not subsetted):
+            if absent.any() and not partial:
                 who = design.subjects.describe(np.unique(members[absent]))
                 design.refuse(WHO, f"the design's own follow-up, but {who} are not at risk in it")
         order, numbers, sizes = _arrange(sets[found], is_case[found], len(risk_sets))
@@ -254,7 +285,11 @@ class DesignSets(MatchedRows):
             0,
             design,
             numbers,
+            time_scale,
         )
+
+    def _of_sets(self, numbers: Ints) -> Self:
+        return replace(self, numbers=self.numbers[numbers])
 
     def set_weights(self, sample: Sample, replicate: Replicate) -> Floats:
         """Resample whole sets, and with them the fraction of the cases that they are."""
@@ -282,14 +317,15 @@ class DesignSets(MatchedRows):
                 "event; otherwise use CoxPH."
             )
         seen, splits_sets = self._chance_of_a_member(sample)
+        scale = self.time_scale or TimeScale.of_design(design)
         return Timeline(
-            risk_sets.times[self.numbers],
+            scale.times[self.numbers],
             rules.strata.codes[risk_sets.leaders[self.numbers]],
             seen * design.case_fraction,
             design.case_fraction,
             splits_sets,
-            observed_spans(rules.spells, rules.strata.take(rules.owners)),
-            delayed=bool(rules.entries.any()),
+            scale.observed,
+            scale.delayed,
         )
 
     def _chance_of_a_member(self, sample: Sample) -> tuple[Floats, bool]:
@@ -314,33 +350,12 @@ class DesignSets(MatchedRows):
         return 1 - missed[self.numbers], bool(risk_sets.by_set(count)[self.numbers].any())
 
 
-def _check_endpoint(
-    design: NestedCaseControl, subjects: Ints, event: Bools, follow_up: FollowUp | None
-) -> None:
-    expected = design.is_case[subjects]
-    if follow_up is not None:
-        times = design.risk_sets.rules.event_times[subjects]
-        expected &= np.abs(follow_up.exit - times) <= _SINGLE_PRECISION * (follow_up.exit + 1)
-    differs = event != expected
-    if not design.random_cases and differs.any():  # the chosen cases are an endpoint too
-        chosen = event != (expected & np.isin(subjects, design.risk_sets.cases))
-        differs = differs if chosen.any() else chosen
-    if differs.any():
-        event_name, time_name = design.outcome_names[:2]
-        ids = design.subjects.ids[np.unique(subjects[differs])]
-        design.refuse(
-            WHO,
-            f"the design's own endpoint and time scale ({event_name!r} at {time_name!r}), which "
-            f"differ for {counted(len(ids), 'subject')} ({some(ids)})",
-        )
-
-
 def _rows_at_risk(
     follow_up: FollowUp, members: Ints, rows: Ints, times: Floats
 ) -> tuple[Ints, Ints]:
     """Keep, of the pairs of a member and one of its rows, the row that covers the set's time."""
     times = times[members]
-    margin = _SINGLE_PRECISION * times
+    margin = SINGLE_PRECISION * times
     covers = times - margin <= follow_up.exit[rows]
     if follow_up.entry is not None:
         covers &= follow_up.entry[rows] < times + margin

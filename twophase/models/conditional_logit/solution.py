@@ -65,6 +65,12 @@ class ConditionalSolution(Solution):
     def timeline(self) -> Timeline:
         """Where the sets stand in the cohort's follow-up."""
         timeline = self.model.matched.timeline(self.model.sample)
+        if self.model.failed_aliquots:
+            raise ValueError(
+                "A baseline hazard needs whole sets, and members whose aliquot failed were left "
+                "out of this fit. For absolute risk, use CoxPH with the design: it takes each "
+                "subject's good aliquot."
+            )
         if self.model.lost_rows:
             raise ValueError(
                 "A baseline hazard needs every case's set, and rows were left out of this fit. "
@@ -86,8 +92,8 @@ class ConditionalSolution(Solution):
     def shift(self) -> float:
         """The linear predictor that the jumps are for."""
         eta = self.beta @ self.model.members[0]
-        if self.model.offset is not None:
-            eta += self.model.offset[self.model.matched.rows]
+        if self.model.member_offsets is not None:
+            eta += self.model.member_offsets
         return float(eta.max() + eta.min()) / 2
 
     @cached_property
