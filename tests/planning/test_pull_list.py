@@ -1,4 +1,5 @@
 import io
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -114,14 +115,153 @@ def test_results_that_do_not_fit_the_list(wilms, design, pulls):
             pulls.merge(cohort, sent)
 
 
-def test_a_repeated_aliquot_stands_in_for_a_failed_one(wilms):
+def test_codes_belong_to_one_list(wilms, design):
+    wilms = wilms.assign(tube="T" + wilms["id"].astype(str), box=wilms["id"] // 81)
+    other = tp.CaseCohort.draw(wilms, "event", 500, strata="local_unfavorable", id="id", rng=1)
+    alike = [tp.Stratified.draw(wilms, 300, id="id", rng=rng) for rng in (1, 2)]
+    lists = [
+        *(tp.pull_list(design, size, rng=3) for size in (88, 89, 96)),
+        *(tp.pull_list(design, 88, wilms, specimen=name, rng=3) for name in ("tube", "box")),
+        tp.pull_list(design, 88, wilms, case="advanced", rng=3),
+        *(tp.pull_list(each, 88, rng=3) for each in alike),
+    ]
+    for sent, used in permutations(lists, 2):
+        with pytest.raises(ValueError, match="Codes belong to one list"):
+            used.merge(wilms, assay(sent)[["code", "marker"]])
+    assert tp.pull_list(other, 88, rng=3).key.equals(lists[0].key)
+
+
+def test_codes_do_not_depend_on_how_the_ids_were_read(wilms):
+    def codes(dtype):
+        design = tp.Stratified.draw(wilms.astype({"id": dtype}), 50, id="id", rng=1)
+        return tp.pull_list(design, 20, rng=1).key["code"].tolist()
+
+    assert codes(int) == codes(float) == codes("Int64")
+
+
+def test_no_slip_of_the_hand_gives_a_code_of_any_list(pulls):
+    codes = pulls.key["code"]
+    assert codes.str.fullmatch(r"S[1-9]\d{10}").all()
+    assert (codes.str[1:].map(int) % 97 == 1).all()
+    for code in codes[:20]:
+        digits = code[1:]
+        slips = {digits[:i] + d + digits[i + 1 :] for i in range(11) for d in "0123456789"}
+        slips |= {digits[:i] + digits[i + 1] + digits[i] + digits[i + 2 :] for i in range(10)}
+        assert all(int(slip) % 97 != 1 for slip in slips - {digits})
+
+
+def test_the_list_survives_a_spreadsheet(wilms, design, tmp_path):
+    wilms = wilms.assign(
+        tube=wilms["id"].astype(str).str.zfill(8),
+        Position="-A" + (wilms["id"] % 7).astype(str),
+        frozen=pd.Timestamp("2001-01-01") + pd.to_timedelta(wilms["id"], "D"),
+    )
+    pulls = tp.pull_list(design, 80, wilms, specimen=["tube", "Position", "frozen"], rng=1)
+    pulls.to_csv(tmp_path / "list.csv")
+    sheet = pd.read_csv(tmp_path / "list.csv").assign(marker=pulls.key["id"] * 0.5)
+    sheet.astype({"batch": float}).to_excel(tmp_path / "results.xlsx", index=False)
+    merged = pulls.merge(wilms, pd.read_excel(tmp_path / "results.xlsx")[::-1])
+    assert merged["marker"].equals((wilms["id"] * 0.5).where(design.sampled))
+
+
+@pytest.mark.parametrize("returned", ["batch", "position", "tube", " Batch"])
+def test_a_column_that_contradicts_the_codes_is_refused(wilms, design, returned):
+    wilms = wilms.assign(tube="T" + wilms["id"].astype(str))
+    pulls = tp.pull_list(design, 80, wilms, specimen="tube", rng=1)
+    results = assay(pulls).rename(columns={returned.strip().lower(): returned})
+    results = results[["code", returned, "marker"]]
+    assert pulls.merge(wilms, results)["marker"].count() == len(results)
+    with pytest.raises(ValueError, match=f"{returned!r} contradicts the list.*sorted"):
+        pulls.merge(wilms, results.assign(code=np.sort(results["code"])))
+
+
+def test_the_laboratory_may_have_its_own_labels_for_batches(wilms, pulls):
+    results = assay(pulls).drop(columns="position")
+    results["batch"] = ("Plate " + results["batch"].astype(str)).mask(results.index % 9 == 0)
+    assert pulls.merge(wilms, results).equals(pulls.merge(wilms, assay(pulls)))
+    with pytest.raises(ValueError, match="'batch' contradicts"):
+        pulls.merge(wilms, results.assign(code=np.sort(results["code"])))
+
+
+@pytest.fixture
+def repeated(wilms):
+    """A list with repeated aliquots, its results, and which of them are not a subject's last."""
     design = tp.NestedCaseControl.draw(wilms, "time", "event", controls_per_case=2, id="id", rng=3)
     pulls = tp.pull_list(design, 6, rng=1)
-    results = assay(pulls).sort_index()
-    failed = pulls.key.duplicated("id", keep="last")
-    assert failed.any()
-    merged = pulls.merge(wilms, results.assign(marker=results["marker"].mask(failed)))
-    assert merged["marker"].notna().equals(design.sampled)
+    earlier = pulls.key.duplicated("id", keep="last")
+    assert earlier.sum() > 50
+    return pulls, assay(pulls).sort_index(), earlier
+
+
+FAILURES = {
+    "empty": lambda r, bad: r.assign(marker=r["marker"].mask(bad)),
+    "no row": lambda r, bad: r[~bad],
+    "comments": lambda r, bad: r.assign(
+        marker=r["marker"].mask(bad),
+        comment=bad.map({True: "QNS"}),
+        action=bad.map({True: "rerun"}),
+        error=bad.map({True: 12}),
+    ),
+    "a word for the value": lambda r, bad: r.assign(
+        marker=r["marker"].astype(str).mask(bad, "QNS")
+    ),
+    "blank text": lambda r, bad: r.assign(marker=r["marker"].astype(object).mask(bad, " ")),
+    "a flagged zero": lambda r, bad: r.assign(
+        marker=r["marker"].mask(bad, 0), status=bad.map({True: "failed", False: "ok"})
+    ),
+}
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+def test_a_failed_aliquot_never_displaces_a_good_one(wilms, repeated, failure):
+    pulls, results, failed = repeated
+    merged = pulls.merge(wilms, FAILURES[failure](results, failed)).set_index("id")
+    good = pulls.key[~failed].set_index("id")
+    assert merged["marker"].count() == len(good)
+    assert merged.loc[good.index, "marker"].tolist() == (good.index * 0.5).tolist()
+    assert merged.loc[good.index, "batch"].tolist() == good["batch"].tolist()
+
+
+def test_each_column_has_its_own_good_aliquot(wilms, repeated):
+    pulls, results, earlier = repeated
+    later = pulls.key.duplicated("id")
+    results = results.assign(
+        marker=results["marker"].mask(earlier),
+        second=results["marker"].mask(later),
+        genotype=pd.Series("AT", results.index).mask(later),
+        limited=results["marker"].astype(str).mask(later, "<0.5").mask(earlier, "QNS"),
+    )
+    merged = pulls.merge(wilms, results).set_index("id").loc[pulls.key["id"]]
+    assert (merged["marker"] == merged.index * 0.5).all()
+    assert (merged["second"] == merged.index * 0.5).all()
+    assert (merged["genotype"] == "AT").all()
+    assert (merged["limited"][earlier.to_numpy()] == "<0.5").all()
+
+
+def test_a_second_panel_is_merged_beside_the_first(wilms, repeated):
+    pulls, results, _ = repeated
+    first = pulls.merge(wilms, results)
+    both = pulls.merge(first.drop(columns="batch"), results.rename(columns={"marker": "second"}))
+    pd.testing.assert_frame_equal(both[first.columns], first)
+    assert both["aliquots_of_second"].equals(first["aliquots_of_marker"])
+
+
+def test_the_merged_frame_is_its_own(wilms, design, pulls):
+    cohort, results = wilms.copy(), assay(pulls)
+    cohort.attrs["source"] = "registry"
+    merged = pulls.merge(cohort, results)
+    before = merged.copy()
+    cohort.loc[:, "age"] *= 12
+    results.loc[:, "marker"] = 0.0
+    pd.testing.assert_frame_equal(merged, before)
+    assert merged.attrs == cohort.attrs
+
+
+def test_the_key_keeps_both_the_codes_and_ids_that_are_called_code(wilms):
+    design = tp.Stratified.draw(wilms.rename(columns={"id": "code"}), 50, id="code", rng=1)
+    pulls = tp.pull_list(design, 20, rng=1)
+    assert pulls.key["code"].equals(pulls.to_frame()["code"])
+    assert sorted(pulls.key["subject_code"]) == wilms["id"][design.sampled].tolist()
 
 
 def test_specimen_columns_and_cases_come_from_the_data(tmp_path):
@@ -158,6 +298,12 @@ def test_the_first_format_still_merges():
     merged = pulls.merge(cohort, pulls.to_frame().assign(seen=pulls.key["id"])).dropna()
     assert len(merged) == 4
     assert (merged["seen"] == merged["id"]).all()
+    results = pulls.to_frame().assign(marker=1.0)
+    with pytest.raises(ValueError, match="'batch' contradicts"):
+        pulls.merge(cohort, results.assign(code=np.sort(results["code"])))
+    for codes in (results["code"].str[1:].astype(int), results["code"].str.replace("S0", "S")):
+        with pytest.raises(ValueError, match="'S085739277' without its S or its leading zeros"):
+            pulls.merge(cohort, results.assign(code=codes))
 
 
 def test_refusals(wilms, design):
@@ -170,3 +316,9 @@ def test_refusals(wilms, design):
         tp.pull_list(design, 40, wilms, specimen="event")
     with pytest.raises(ValueError, match="give data= too"):
         tp.pull_list(design, 40, specimen="id")
+    with pytest.raises(ValueError, match="data= is read only for"):
+        tp.pull_list(design, 40, wilms)
+    with pytest.raises(ValueError, match="may not show 'advanced'"):
+        tp.pull_list(design, 40, wilms, specimen="advanced", case="advanced")
+    with pytest.raises(ValueError, match="two columns of one name"):
+        tp.pull_list(design, 40, wilms, specimen=[wilms["age"], wilms["age"] + 1])

@@ -27,9 +27,11 @@ from twophase._support.storage import Stored, load_json, to_json, write_atomical
 from twophase._support.warnings import MissingDataWarning, warn
 from twophase.designs.base import Design
 from twophase.designs.cohort import CohortReader
+from twophase.models.conditional_logit.records import record_name
+from twophase.planning.assays import by_subject
 from twophase.planning.batches import bundles, pack
+from twophase.planning.codes import draw_codes, find_places
 
-_CODES = 10**9  # sparse, so that a mistyped code or another list's is almost never a valid one
 _OWN_COLUMNS = ("batch", "position", "code")
 
 
@@ -56,7 +58,10 @@ class PullList(Stored):
         """The list with each specimen's id and whether it is a case. Keep it from the laboratory."""
         subjects = self.cohort.subjects
         key = self.sheet.copy()
-        key[subjects.id_name or "id"] = subjects.ids.to_flat_index()[self.numbers]
+        name = subjects.id_name or "id"
+        if name in (*_OWN_COLUMNS, "case") or (name in key and subjects.id_name is None):
+            name = f"subject_{name}"
+        key[name] = subjects.ids.to_flat_index()[self.numbers]
         return key if self.is_case is None else key.assign(case=self.is_case)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
@@ -113,23 +118,27 @@ class PullList(Stored):
         data : DataFrame
             The cohort. Its rows, their order and its index are kept.
         results : DataFrame
-            A row for each specimen, in any order. A subject with several aliquots gets the
-            first of those with the fewest empty values.
+            A row for each specimen, in any order. Any of the list's own columns that it has, such
+            as ``batch`` and ``position``, must agree with the codes.
         on : str
             The column of ``results`` that holds the codes.
+
+        Returns
+        -------
+        DataFrame
+            With one value a subject in each column, from an aliquot that did not fail there. If
+            anyone has several aliquots, each column ``x`` comes with ``aliquots_of_x``, from which
+            ``ConditionalLogit`` gives each set the values of its own batch.
         """
         check_frame(results, "results")
         results = results[~blank_rows(results)]
-        places = self._places(get_column(results, on, "on"))
-        assays = results.drop(columns=[on, *self.sheet.columns], errors="ignore").reset_index(
-            drop=True
-        )
+        places = find_places(self.sheet, results, on)
+        assays = results.drop(columns=[on, *self.sheet.columns], errors="ignore")
         if not assays.shape[1]:
             raise ValueError("results has no columns other than the list's own.")
-        empty = assays.isna().sum(axis=1).to_numpy()
-        assays["batch"] = self.sheet["batch"].to_numpy()[places]
+        names = [*assays.columns, "batch"]
         check_frame(data)
-        filled = [name for name in assays if name in data and data[name].notna().any()]
+        filled = [name for name in names if name in data and data[name].notna().any()]
         if filled:
             raise ValueError(
                 f"The data already has values in {some(filled)}. Rename or drop them first."
@@ -137,38 +146,26 @@ class PullList(Stored):
         listed = np.zeros(len(self.cohort.subjects), dtype=bool)
         listed[self.numbers] = True
         found, numbers = self.cohort.locate(data, listed)
-        best_last = np.lexsort((places, empty))[::-1]
-        result_of = pd.Series(best_last, self.numbers[places[best_last]])
-        result_of = result_of[~result_of.index.duplicated(keep="last")]
-        listed[result_of.index] = False
+        listed[self.numbers[places]] = False
         if listed.any():
             warn(
                 MissingDataWarning,
                 f"There is no result for {self.cohort.subjects.describe(listed)}. If none will "
                 "come, use design.adjust_for_nonresponse or MultipleImputation.",
             )
-        rows = np.append(result_of.reindex(numbers, fill_value=-1).to_numpy(), -1)[found.of_row]
-        merged = data.copy()
-        for name, column in assays.reindex(rows).items():
-            merged[name] = column.array
+        # An aliquot with no row has failed, like one whose row is empty.
+        answered = np.flatnonzero(~listed[self.numbers])
+        assays = assays.set_axis(places).reindex(answered)
+        assays["batch"] = self.sheet["batch"].to_numpy()[answered]
+        values = by_subject(assays, self.numbers[answered])
+        values = values.reindex(np.append(numbers, -1)[found.of_row]).set_axis(data.index)
+        merged = data.drop(columns=[record_name(name) for name in names], errors="ignore")
+        empty = [name for name in names if name in data]
+        for name in empty:
+            merged[name] = values[name].array
+        merged = pd.concat([merged, values.drop(columns=empty)], axis=1)
+        merged.attrs = data.attrs
         return merged
-
-    def _places(self, column: pd.Series) -> Ints:
-        refuse_rows(column.isna().to_numpy(), column, "is missing", "Every result needs its code.")
-        codes = pd.Index(column.astype(str).str.strip().str.upper())
-        places = pd.Index(self.sheet["code"]).get_indexer(codes)
-        if (places < 0).any():
-            raise ValueError(
-                f"results has {counted((places < 0).sum(), 'code')} that this list does not "
-                f"({some(codes[places < 0])}). Correct them, or remove the laboratory's own samples."
-            )
-        if codes.has_duplicates:
-            repeated = codes[codes.duplicated()].unique()
-            raise ValueError(
-                f"results has several rows for {counted(len(repeated), 'code')} ({some(repeated)}). "
-                "Average replicate assays, or keep one."
-            )
-        return places
 
 
 def pull_list(
@@ -191,13 +188,14 @@ def pull_list(
     batch_size : int
         The most specimens in a batch. Leave room for the laboratory's own standards.
     data : DataFrame, optional
-        The cohort, if ``specimen`` or ``case`` is given.
+        The cohort, only if ``specimen`` or ``case`` is given.
     specimen : str or list of str, optional
         Columns that the list shows, such as a barcode or a place in the freezer.
     case : str or Series, optional
         Who is a case, for a design that does not know.
     rng : int or Generator, optional
-        The same seed gives the same list, whatever the order of the rows.
+        The same call with the same seed gives the same list, whatever the order of the rows. Any
+        other list has other codes.
     """
     if not isinstance(design, Design):
         raise TypeError(f"design must be a twophase design; got {type(design).__name__}.")
@@ -221,17 +219,14 @@ def pull_list(
     batch, members = np.divmod(np.unique(batch * len(sample) + members), len(sample))
     order = np.lexsort((generator.random(len(batch)), batch))
     batch, members = batch[order], members[order]
-    sheet = pd.DataFrame(
-        {
-            "batch": batch + 1,
-            "position": np.arange(len(batch)) - np.searchsorted(batch, batch) + 1,
-            "code": [
-                f"S{code:09d}" for code in generator.choice(_CODES, len(batch), replace=False)
-            ],
-            **{name: column.array.take(members) for name, column in shown.items()},
-        }
-    )
-    return PullList(design, sheet, sample[members], None if is_case is None else is_case[members])
+    position = np.arange(len(batch)) - np.searchsorted(batch, batch)
+    shown = {name: column.array.take(members) for name, column in shown.items()}
+    numbers, is_case = sample[members], None if is_case is None else is_case[members]
+    contents = [[capacity, len(design.subjects), *shown], design.subjects.ids[numbers].tolist()]
+    contents += [each.tolist() for each in (batch, balanced[members], *shown.values())]
+    own = batch + 1, position + 1, draw_codes(len(batch), contents, generator)
+    sheet = pd.DataFrame(dict(zip(_OWN_COLUMNS, own, strict=True)) | shown)
+    return PullList(design, sheet, numbers, is_case)
 
 
 def _upper_tail(design: Design, sample: Ints) -> Bools:
@@ -250,7 +245,11 @@ def _read_columns(
     """Return the sample's columns for the list, and which of it are cases."""
     is_case = getattr(design, "is_case", None)
     is_case = None if is_case is None else is_case[sample]
-    if specimen is None and case is None:
+    if not as_list(specimen) and case is None:
+        if data is not None:
+            raise ValueError(
+                "data= is read only for specimen= and case=. Give one of them, or leave data out."
+            )
         return {}, is_case
     if data is None:
         raise ValueError("specimen= and case= name columns of the cohort, so give data= too.")
@@ -259,14 +258,19 @@ def _read_columns(
     rows = found.rows[design.is_sampled[numbers[found.codes]]]
     reader = CohortReader(data.take(rows), design.subjects.id_name, witness=False)
     own = reader.subjects.ids.get_indexer(found.ids[own])
+    hidden = [*_OWN_COLUMNS, "case", *design.outcome_names]
     if case is not None:
-        is_case = reader.event(get_column(data, case, "case").take(rows), "case")[own]
+        outcome = get_column(data, case, "case").take(rows)
+        is_case = reader.event(outcome, "case")[own]
+        hidden.append(outcome.name)
     columns = [get_column(data, spec, "specimen").take(rows) for spec in as_list(specimen)]
     for column in columns:
-        if column.name in (*_OWN_COLUMNS, "case", *design.outcome_names):
+        if column.name in hidden:
             raise ValueError(
                 f"specimen may not show {column.name!r}, which is the outcome or a column of the list."
             )
+    if len({column.name for column in columns}) < len(columns):
+        raise ValueError("specimen has two columns of one name. Give each its own.")
     return {
         column.name: _per_subject(reader.subjects, column).take(own) for column in columns
     }, is_case
