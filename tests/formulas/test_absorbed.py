@@ -105,3 +105,17 @@ def test_a_nested_design_matched_on_the_modifier():
 def test_a_lone_absorbed_term_is_an_error(terms):
     with pytest.raises(ValueError, match=r"'sex\[T.m\]' is constant within strata"):
         cox(terms)
+
+
+def test_risks_from_labelled_sets_need_the_strata_that_absorb_a_term():
+    design = tp.NestedCaseControl.draw(cohort(), "time", "event", match="sex", id="id", rng=1)
+    sets = design.sets.merge(cohort()[["id", "x", "sex"]], on="id")
+    options = {"groups": "set", "time": "set_time", "at_risk": "at_risk"}
+    whole = tp.ConditionalLogit.from_formula(f"{SURVIVAL} ~ x * sex", cohort(), design).fit()
+    declared = tp.ConditionalLogit.from_formula("case ~ x * sex + strata(sex)", sets, **options)
+    risks = [own.absolute_risk(sets[:5], 1)["risk"] for own in (whole, declared.fit())]
+    assert_allclose(*risks)
+    with pytest.warns(tp.WeightWarning), pytest.raises(ValueError, match=r"Add strata\(\)"):
+        tp.ConditionalLogit.from_formula("case ~ x * sex", sets, **options).fit().absolute_risk(
+            sets, 1
+        )

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import as_groups, as_numbers, refuse_rows
+from twophase._inputs.formulas.categories import known_groups
+from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
-from twophase._inputs.terms import Terms, known_groups
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
@@ -53,7 +54,7 @@ def own_batches(terms: Terms, rows: Rows, matched: MatchedRows) -> OwnBatches:
     if not recorded:
         return OwnBatches(matched, None, 0, [])
     formula = terms.formula
-    used = formula.columns_of(factor for term in formula.parsed.terms for factor in term)
+    used = formula.columns_of(formula.parsed.factors)
     assayed = [name for name in used if name in recorded]
     notes = check_computed(used, recorded, rows)
     if not assayed:

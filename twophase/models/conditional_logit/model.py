@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -33,7 +34,12 @@ from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
 from twophase.models.conditional_logit.aliquots import OtherAliquots, own_batches
 from twophase.models.conditional_logit.results import ConditionalLogitResults
-from twophase.models.conditional_logit.sets import DesignSets, LabelledSets, MatchedRows
+from twophase.models.conditional_logit.sets import (
+    DesignSets,
+    LabelledSets,
+    MatchedRows,
+    compared_rows,
+)
 from twophase.models.conditional_logit.solution import ConditionalSolution
 from twophase.models.conditional_logit.time_scale import WHO
 from twophase.models.cox.solution import MAX_STEP
@@ -136,7 +142,8 @@ class ConditionalLogit(Model):
         design : NestedCaseControl, optional
             It supplies the sets, the numbers at risk and any counter-matching weights.
         groups : str, Series or list of them, optional
-            Each row's matched set, where there is no design.
+            Each row's matched set, where there is no design. As in R's ``clogit``, ``strata(set)``
+            in the formula will do in its place.
         time, at_risk : str or Series, optional
             With ``groups``, for a baseline hazard: the case's time, and the number who were
             eligible for the set, its case included.
@@ -147,8 +154,13 @@ class ConditionalLogit(Model):
             An indicator of the rows to analyse. The others are left out of every set.
         """
         others = {"time": time, "at_risk": at_risk, "counter_match": counter_match}
-        _check_source(design, groups, others)
         formula = Formula.read(formula, data).about(population_of(data, design))
+        has_strata = any(factor.is_call_of("strata") for factor in formula.parsed.factors)
+        sets_are_strata = has_strata and all(
+            own is None for own in (design, groups, *others.values())
+        )
+        if not sets_are_strata:
+            _check_source(design, groups, others)
         sample = Sample.select(data, design, subset=subset, several_rows=formula.has_entry)
         sample, rows = _complete_members(sample, data, formula.required())
         response = formula.parsed.response
@@ -156,15 +168,19 @@ class ConditionalLogit(Model):
         if design is not None and response is not None and response.is_call_of("Surv"):
             follow_up = formula.follow_up(rows)
         event = as_indicator(formula.response(rows)) if follow_up is None else follow_up.event
-        terms, covariates = Terms.learn(formula, rows, intercept=False)
         labels = [as_groups(rows.column(column, "groups")) for column in as_list(groups)]
+        sets = cross(labels, len(rows)) if labels else None
+        compared = partial(compared_rows, sample, event, follow_up, sets, subset is not None)
+        terms, covariates = Terms.learn(formula, rows, intercept=False, compared=compared)
+        if sets_are_strata:
+            sets, covariates = covariates.strata, replace(covariates, strata=None)
         model = cls.__new__(cls)
         model._set_up(
             event,
             follow_up,
             covariates,
             sample,
-            cross(labels, len(rows)) if labels else None,
+            sets,
             {role: rows.column(spec, role) for role, spec in others.items() if spec is not None},
             subsetted=subset is not None,
             outcome=formula.outcome,

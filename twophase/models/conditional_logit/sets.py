@@ -10,6 +10,7 @@ import pandas as pd
 from scipy.special import gammaln
 
 from twophase._inputs.columns import Groups, as_groups, as_numbers, refuse_rows
+from twophase._inputs.formulas.absorption import Compared
 from twophase._inputs.times import FollowUp, as_times, merge_rounding
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._support.storage import Stored
@@ -348,6 +349,18 @@ class DesignSets(MatchedRows):
         log_missed -= gammaln(at_risk + 1) - gammaln(at_risk - sizes + 1)
         missed = risk_sets.by_set(np.where(spare >= 0, np.exp(log_missed), sizes == 0)).prod(axis=1)
         return 1 - missed[self.numbers], bool(risk_sets.by_set(count)[self.numbers].any())
+
+
+def compared_rows(
+    sample: Sample, event: Bools, follow_up: FollowUp | None, labels: Groups | None, subsetted: bool
+) -> Compared | None:
+    """Return the members of the sets that ``labels`` or the design gives."""
+    if labels is not None:
+        return Compared(np.arange(len(event)), labels.codes, "matched sets")
+    if sample.design is None:
+        return None
+    sets = DesignSets.read(sample, event, follow_up, subsetted)
+    return Compared(sets.rows, np.repeat(np.arange(len(sets.sizes)), sets.sizes), "matched sets")
 
 
 def _rows_at_risk(

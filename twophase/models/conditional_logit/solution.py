@@ -12,6 +12,7 @@ from twophase._numerics.arrays import Floats, group_sums
 from twophase._numerics.conditional import CaseChoices, ConditionalLikelihoodAt
 from twophase._numerics.newton import invert_information
 from twophase._numerics.risk_sets import RiskSets
+from twophase._support.messages import some
 from twophase.models.base import Solution
 from twophase.models.conditional_logit.sets import Timeline
 
@@ -70,6 +71,12 @@ class ConditionalSolution(Solution):
                 "A baseline hazard needs whole sets, and members whose aliquot failed were left "
                 "out of this fit. For absolute risk, use CoxPH with the design: it takes each "
                 "subject's good aliquot."
+            )
+        terms = self.model.terms
+        if terms and terms.absorbed and not (self.model.has_design or self.model.strata):
+            raise ValueError(
+                f"The sets are matched on {some(terms.absorbed)}, so a baseline hazard needs the "
+                "matching strata. Add strata() of the matched columns to the formula."
             )
         if self.model.lost_rows:
             raise ValueError(
