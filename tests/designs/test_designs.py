@@ -210,11 +210,6 @@ def test_arrays_in_another_order_need_ids(wilms, kind):
         assert_allclose(tp.CoxPH(time, age, event, design=design, id=ids).fit().params, expected)
 
 
-def test_a_stratified_sample_with_no_cohort_says_so():
-    assert "give cohort_size=" in tp.Stratified(SMALL, np.ones(9), "h").notes[0]
-    assert not tp.Stratified(SMALL, np.ones(9), "h", cohort_size={"a": 4, "b": 5}).notes
-
-
 def test_a_subset_that_drops_failed_assays_is_reported(wilms, draw):
     design = draw(wilms, 1)
     study = wilms.assign(marker=wilms["unfavorable"].where(wilms["id"] % 9 > 0))

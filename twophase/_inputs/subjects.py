@@ -47,16 +47,17 @@ class Subjects(Stored):
         check_frame(data)
         blank = blank_rows(data)
         filled = ~blank if blank.any() else slice(None)
-        name = None
+        # An index may share memory with a column or an array, which its owner can edit in place.
+        index, name = data.index.copy(deep=True), None
         if id is None:
-            ids = data.index[filled]
+            ids = index[filled]
             numbers = np.arange(len(ids))
         else:
             name = column_name(data, id)
             numbers, ids = _number_ids(get_column(data, id, "id").iloc[filled])
         of_row = np.full(len(data), -1, dtype=np.intp)
         of_row[filled] = numbers
-        return cls(data.index, ids, of_row, name)
+        return cls(index, ids, of_row, name)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -91,9 +92,34 @@ class Subjects(Stored):
         if varies.any():
             raise ValueError(
                 f"{name!r} must be the same in all the rows of a subject, but varies for "
-                f"{self.describe(np.unique(self.codes[varies]))}."
+                f"{self.describe(np.unique(self.codes[varies]))}. {self.group_advice}"
             )
         return own
+
+    @property
+    def group_advice(self) -> str:
+        """What to do if the ids are those of groups of subjects."""
+        return (
+            f"If {self.id_name or 'id'!r} is a family, clinic or other group, give each subject's "
+            "own id instead; the standard errors then take subjects as independent."
+        )
+
+    def refuse_several_rows(self, data: pd.DataFrame, why: str) -> None:
+        """Refuse a subject with several rows; ``why`` says what takes only one."""
+        if self.one_row_each:
+            return
+        repeated = np.bincount(self.codes) > 1
+        rows = data.take(self.rows[repeated[self.codes]])
+        if len(rows.astype(str).drop_duplicates()) <= repeated.sum():
+            advice = "They are copies: keep one of the rows that a merge has doubled."
+        else:
+            advice = (
+                f"The rows differ. {self.group_advice} If they are one subject's repeated "
+                "measurements, combine them into one row."
+            )
+        raise ValueError(
+            f"The data has several rows for {self.describe(repeated)}, and {why}. {advice}"
+        )
 
     def reduce(self, values: Any, how: np.ufunc) -> Any:
         """Combine each subject's ``rows`` by ``np.maximum`` or ``np.minimum``."""
@@ -126,6 +152,27 @@ class Subjects(Stored):
         return numbers
 
 
+def retyped_ids(known: pd.Index, unmatched: pd.Index) -> str:
+    """Explain ids that are known ones but for leading zeros or their type; else return nothing."""
+    if unmatched.empty or known.nlevels > 1 or unmatched.nlevels > 1:
+        return ""
+    by_digits = dict(zip(map(_digits, known), known, strict=True))
+    for found in unmatched:
+        if (meant := by_digits.get(_digits(found))) is not None:
+            is_padded = any(str(each).startswith("0") for each in (found, meant))
+            cause = "Leading zeros seem to have been lost" if is_padded else "The ids' types differ"
+            return (
+                f" {cause}: {some([found])} stands for {some([meant])}. Read the ids as text from "
+                f"every file, as with dtype={{{known.name or 'id'!r}: str}}, and give them one "
+                "spelling throughout."
+            )
+    return ""
+
+
+def _digits(id: Hashable) -> str:
+    return str(id).strip().removesuffix(".0").lstrip("0")
+
+
 def _number_ids(column: pd.Series) -> tuple[Ints, pd.Index]:
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object).infer_objects()
@@ -133,7 +180,7 @@ def _number_ids(column: pd.Series) -> tuple[Ints, pd.Index]:
         column = column.str.strip()
         column = column.mask(column == "")
     refuse_rows(column.isna().to_numpy(), column, "is missing", "Every row needs an id.")
-    ids = pd.Index(column)
+    ids = pd.Index(column, copy=True)
     if ids.is_monotonic_increasing and ids.is_unique:  # spares a hash table
         return np.arange(len(ids)), ids
     numbers, ids = ids.factorize()

@@ -13,6 +13,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from twophase._inputs.columns import Column, Columns
+from twophase._inputs.not_a_column import NotAColumn
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._support.parallel import Seed
@@ -51,7 +52,7 @@ def draw_multiplicity(size: int, rng: np.random.Generator) -> Floats:
     return np.bincount(rng.integers(size, size=size), minlength=size).astype(np.float64)
 
 
-class Design(Stored, ABC):
+class Design(Stored, NotAColumn, ABC):
     """How the measured subjects were chosen from the cohort.
 
     Attributes
@@ -63,6 +64,7 @@ class Design(Stored, ABC):
     """
 
     valid_estimators: ClassVar[str] = "CoxPH and GLM with their default, weighted estimator"
+    _as_column = "Its flags are .sampled, as in design.sampled or design.subcohort.sampled."
     # Where selection ranked subjects by a working model: each one's outcome less its expectation.
     working_residual: Floats | None = None
 
@@ -154,6 +156,9 @@ class Design(Stored, ABC):
     def _valid_without_reach(self, analysis: Analysis) -> list[str]:
         """Name what can take the place of an analysis that ``require_reach`` refuses."""
         return []
+
+    def require_trait(self, flagged: Ints, what: str) -> None:
+        """Refuse an outcome or a group, held by the ``flagged`` subjects, that follows the draw."""
 
     def require_subcohort(
         self, who: str, members: Ints, is_case: Bools, *, failed_assays: bool = False

@@ -12,16 +12,19 @@ import pandas as pd
 
 from twophase._inputs.columns import Column, Columns, Groups
 from twophase._numerics.arrays import Bools, Ints
+from twophase._support.messages import counted
 from twophase._support.parallel import Seed
 from twophase.designs.cells import (
     ByStratum,
     CellDesign,
     by_stratum,
     draw_from_cells,
+    refuse_sample_alone,
     sample_sizes,
     split_by_case,
     unlisted_subjects,
 )
+from twophase.designs.chance import is_beyond_chance
 from twophase.designs.cohort import CohortReader
 from twophase.designs.stratified import Stratified
 
@@ -42,7 +45,8 @@ class CaseCohort(CellDesign):
     strata : str, Series or list of them, optional
         The strata from which the subcohort was drawn.
     cohort_size : int or mapping, optional
-        The size of the cohort, cases included; by stratum if there are strata.
+        The size of the cohort, cases included; by stratum if there are strata. It is required if
+        everyone in the data is sampled; a census gives its number of subjects.
     id : str, optional
         The column of subjects' ids. The default is the index.
     """
@@ -61,8 +65,15 @@ class CaseCohort(CellDesign):
         groups = reader.groups(strata, "strata")
         in_subcohort = reader.indicator(subcohort, "subcohort")
         self._set_up(reader, event, in_subcohort, groups, unlisted_subjects(cohort_size, groups))
-        if cohort_size is None and self.is_sampled.all():
-            self._refuse_sample_alone()
+        refuse_sample_alone(self.is_sampled, cohort_size)
+        if imbalance := self._imbalance(np.flatnonzero(self.is_case)):
+            raise ValueError(
+                f"{reader.names['subcohort']!r} is not a random subcohort: it holds {imbalance}. It "
+                "must mark those who were drawn whatever their outcome, not everyone who was "
+                "measured, nor the non-cases alone; and strata= must name any strata of the draw. "
+                "If only the sample of non-cases is known, declare a CaseControl design."
+            )
+        self.refuse_empty_cells()
 
     @classmethod
     def draw(
@@ -100,6 +111,7 @@ class CaseCohort(CellDesign):
         in_subcohort = draw_from_cells(groups.codes, sizes, uniforms)
         design = cls.__new__(cls)
         design._set_up(reader, event, in_subcohort, groups, unlisted_subjects(None, groups))
+        design.refuse_empty_cells()
         return design
 
     def _set_up(
@@ -122,20 +134,32 @@ class CaseCohort(CellDesign):
             selected_on=strata.to_columns(),
             outcome_names=(name,),
         )
-        self.refuse_empty_cells()
 
-    def _refuse_sample_alone(self) -> None:
-        """Refuse a subcohort that holds every non-case where chance cannot explain it."""
-        shares = self.strata.counts(self.in_subcohort) / self.strata.counts()
-        if np.prod(shares ** self.strata.counts(~self.is_case)) < 1e-3:
+    def _imbalance(self, cases: Ints) -> str:
+        """Describe the subcohort's share of some cases, if a random draw cannot explain it."""
+        stratum_sizes = self.cell_sizes.reshape(-1, 2).sum(axis=1)
+        fractions = self.strata.counts(self.in_subcohort) / stratum_sizes
+        members, chances = self.in_subcohort[cases], fractions[self.strata.codes[cases]]
+        if not is_beyond_chance(members, chances):
+            return ""
+        return (
+            f"{members.sum():,} of the {counted(len(cases), 'case')}, where about "
+            f"{chances.sum():,.0f} are expected"
+        )
+
+    def require_trait(self, flagged: Ints, what: str) -> None:
+        """Judge by the cases, since they are sampled whether they are in the subcohort or not."""
+        if imbalance := self._imbalance(flagged[self.is_case[flagged]]):
             raise ValueError(
-                "Every non-case in the data is in the subcohort, so the data seems to hold only "
-                "the sampled rows. Give cohort_size=, or pass the whole cohort."
+                f"{what} follows membership of the subcohort, which should be random: among the "
+                f"subjects that it marks, the subcohort holds {imbalance}. Check that the design's "
+                f"event= ({self.outcome_names[0]!r}) and subcohort= are not swapped. To analyse the "
+                "subcohort alone, give design.subcohort as the design."
             )
 
     @cached_property
     def subcohort(self) -> Stratified:
-        """The subcohort alone, as a design."""
+        """The subcohort alone, as a design; ``design.subcohort.sampled`` flags its members."""
         unlisted = (self.cell_sizes - self.cells.counts())[::2]
         return Stratified.from_arrays(self.cohort, self.in_subcohort, self.strata, unlisted)
 

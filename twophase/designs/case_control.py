@@ -21,6 +21,7 @@ from twophase.designs.cells import (
     allocate,
     by_stratum,
     draw_from_cells,
+    refuse_sample_alone,
     split_by_case,
     unlisted_subjects,
 )
@@ -72,12 +73,12 @@ class CaseControl(CellDesign):
         reader = CohortReader(data, id)
         strata, cells = _read_cells(reader, outcome, match)
         is_sampled = reader.indicator(sampled, "sampled")
-        if cohort_size is None and is_sampled.all():
-            raise ValueError(
-                "Everyone in the data is sampled, so it seems to hold only the sampled rows. Give "
-                "cohort_size=, or pass the whole cohort. With no cohort, only odds ratios can be "
-                "estimated: fit a binomial GLM with no design, and the matching strata as terms."
-            )
+        without_cohort = (
+            " With no cohort, only odds ratios can be estimated: fit a binomial GLM with no "
+            "design, and the matching strata as terms."
+        )
+        refuse_sample_alone(is_sampled, cohort_size, without_cohort)
+        _require_both_outcomes(reader, cells.counts(is_sampled))
         self._set_up(reader, is_sampled, strata, cells, _unlisted(cohort_size, strata, cells))
 
     @classmethod
@@ -254,6 +255,17 @@ def _read_cells(
     if is_case.all() or not is_case.any():
         raise ValueError(f"{name!r} has no {'controls' if is_case.any() else 'cases'}.")
     return strata, split_by_case(strata, is_case, name)
+
+
+def _require_both_outcomes(reader: CohortReader, cell_samples: Ints) -> None:
+    """Refuse a sample with no control or no case, which no merging of strata would mend."""
+    controls, cases = cell_samples.reshape(-1, 2).sum(axis=0)
+    if not (controls and cases):
+        raise ValueError(
+            f"{reader.names['sampled']!r} marks {counted(cases, 'case')} of "
+            f"{reader.names['outcome']!r} and {counted(controls, 'control')}. It must mark everyone "
+            "sampled, cases and controls alike. Check that outcome= and sampled= are not swapped."
+        )
 
 
 def _cases_to_draw(

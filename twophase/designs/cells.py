@@ -10,7 +10,7 @@ import pandas as pd
 
 from twophase._inputs.columns import Groups
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
-from twophase._support.messages import check_count, some
+from twophase._support.messages import check_count, counted, some
 from twophase.designs.base import MAX_COHORT, Design
 from twophase.designs.cohort import Cohort
 
@@ -92,12 +92,14 @@ def unlisted_subjects(cohort_size: ByStratum | None, strata: Groups) -> Ints:
         return np.zeros_like(listed)
     if isinstance(cohort_size, (Mapping, pd.Series)):
         given = by_stratum(cohort_size, strata, "cohort_size")
-    elif len(strata) > 1:
+    elif len(strata) == 1:
+        given = [cohort_size]
+    elif cohort_size == listed.sum():
+        given = list(listed)
+    else:
         raise ValueError(
             f"cohort_size must map each stratum to its size: {strata.describe(listed > 0)}."
         )
-    else:
-        given = [cohort_size]
     sizes = [check_count("cohort_size", size) for size in given]
     if sum(sizes) > MAX_COHORT:
         raise ValueError(f"cohort_size is {sum(sizes):,}; the limit is {MAX_COHORT:,}.")
@@ -108,6 +110,17 @@ def unlisted_subjects(cohort_size: ByStratum | None, strata: Groups) -> Ints:
             f"holds for {strata.describe(unlisted < 0)}."
         )
     return unlisted
+
+
+def refuse_sample_alone(is_sampled: Bools, cohort_size: ByStratum | None, advice: str = "") -> None:
+    """Refuse data with no unsampled subject and no declared size, whose weights would all be 1."""
+    if cohort_size is None and is_sampled.all():
+        raise ValueError(
+            f"Everyone in the data is sampled ({counted(len(is_sampled), 'subject')}), so it seems "
+            "to hold only the sampled rows. Pass the whole cohort, or give cohort_size=, the size "
+            "of the cohort that they were drawn from, by stratum if there are strata. If the whole "
+            f"cohort was measured, no design is needed; cohort_size= can also say so.{advice}"
+        )
 
 
 class CellDesign(Design):

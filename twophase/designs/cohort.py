@@ -20,7 +20,7 @@ from twophase._inputs.columns import (
     cross,
     has_column,
 )
-from twophase._inputs.subjects import Subjects, column_name
+from twophase._inputs.subjects import Subjects, column_name, retyped_ids
 from twophase._inputs.times import as_times
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._support.messages import counted, some
@@ -64,8 +64,10 @@ class Cohort(Stored):
             numbers = np.where(labels < 0, -1, known.of_row[labels])
         advice = "" if known.id_name else " If the index was reset, declare the design with id=."
         if (numbers < 0).any():
+            hint = retyped_ids(known.ids if known.id_name else known.index, found.ids[numbers < 0])
             raise ValueError(
-                f"The data has {found.describe(numbers < 0)} whom the design does not know.{advice}"
+                f"The data has {found.describe(numbers < 0)} whom the design does not know."
+                f"{hint or advice}"
             )
         lost = required.copy()
         lost[numbers] = False
@@ -87,6 +89,10 @@ class Cohort(Stored):
                         f"update in a new one.{advice}"
                     )
         return found, numbers
+
+    def marks_draw(self, name: Hashable) -> bool:
+        """Say whether the design read a column as the flag of who was drawn."""
+        return name in self.recorded and self.recorded[name][0] == "indicator"
 
     def by_index(self) -> Cohort:
         """Return the cohort for matching rows that come with nothing but their index."""
@@ -144,7 +150,7 @@ class CohortReader:
     """Reads a design's arguments as one value per subject, and records those that are columns."""
 
     def __init__(self, data: pd.DataFrame, id: Column | None, *, witness: bool = True) -> None:
-        self.data = data
+        self.data, self.has_id = data, id is not None
         self.subjects = Subjects.read(data, id)
         self.names: dict[str, str] = {}
         self.cohort = Cohort(self.subjects, {}, {})
@@ -154,7 +160,7 @@ class CohortReader:
                 self.cohort.witnesses.update(self._choose_witnesses())
 
     def indicator(self, spec: Column, role: str) -> Bools:
-        """Read an indicator that is the same in all of a subject's rows."""
+        """Read the flag of who was drawn, which is the same in all of a subject's rows."""
         column = self._column(spec, role)
         flags = self.subjects.constant(as_indicator(column), column.name)
         return self._record(spec, "indicator", flags)

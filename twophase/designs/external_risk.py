@@ -1,4 +1,4 @@
-"""The risks and residuals of a working model, in the forms that users have it."""
+"""The risks of a working model, in the forms that users have it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ Hazard = Callable[[Floats], Floats]  # each row's cumulative hazard by its own t
 
 def read_complete(reader: CohortReader, spec: Column, role: str) -> Floats:
     """Read a finite number for every subject."""
-    return _complete(reader, reader.numbers(spec, role), reader.names[role])
+    return require_finite(reader, reader.numbers(spec, role), reader.names[role])
 
 
 def read_risk(
@@ -44,57 +44,25 @@ def read_risk(
         if time is None:
             raise ValueError("risk is a survival model, so give the follow-up times as time=.")
         return _risk_in_follow_up(reader, hazard, time, entry)
+    if entry is not None:
+        raise ValueError(
+            "entry= needs a survival model as risk, and time=. Other risks are taken as they are: "
+            "compute them over each subject's own follow-up, from entry, and leave entry= out."
+        )
     if time is not None:
+        if hasattr(risk, "predict") or isinstance(risk, PublishedModel):
+            raise ValueError(
+                "time= has no effect, since risk is the model of a binary outcome. Leave it out, "
+                "or give a survival model."
+            )
         reader.last_time(time, "time")
     if hasattr(risk, "predict") or callable(risk):
         rows = _numbers(_predictions(risk, data) if hasattr(risk, "predict") else risk(data), data)
-        values = _complete(reader, subjects.constant(rows, "risk"), "risk")
+        values = require_finite(reader, subjects.constant(rows, "risk"), "risk")
     else:
         values = read_complete(reader, risk, "risk")
     _check_risks(values)
-    follows_time = time is not None and not (
-        hasattr(risk, "predict") or isinstance(risk, PublishedModel)
-    )
-    return values, None if follows_time else _logit(values)
-
-
-def models_events(residual: Any) -> bool:
-    """Say whether ``residual`` is the fit of a survival or a binary outcome."""
-    if not hasattr(residual, "predict"):
-        return False
-    model = residual.model
-    is_survival = isinstance(model, PHReg) or hasattr(residual, "resid_martingale")
-    return is_survival or set(np.unique(model.endog)) <= {0, 1}
-
-
-def read_residuals(reader: CohortReader, residual: Any) -> tuple[Floats, dict[str, Any]]:
-    """Return each subject's residual, and its working model's score where that is known."""
-    if not hasattr(residual, "predict"):
-        return read_complete(reader, residual, "residual"), {}
-    data, subjects, model = reader.data, reader.subjects, residual.model
-    if isinstance(model, PHReg):
-        if np.any(model.entry):
-            raise ValueError("For delayed entry, fit the working model with twophase's CoxPH.")
-        expected = residual.predict(pred_type="cumhaz").predicted_values
-        rows, score = model.status - expected, residual.predict().predicted_values
-    elif hasattr(residual, "resid_martingale"):
-        rows, score = residual.resid_martingale, residual.predict()
-    else:
-        rows = residual.resid_response if hasattr(residual, "resid_response") else residual.resid
-        score = residual.predict()
-        if models_events(residual):
-            score = _logit(score)
-    labels = getattr(model.data, "row_labels", None)
-    rows, score = (
-        as_numbers(subjects.column(data, _labelled(each, labels), "residual"), allow_missing=True)
-        for each in (rows, score)
-    )
-    totals = _complete(reader, group_sums(subjects.codes, rows, len(subjects)), "residual")
-    return totals, {WORKING_RISK: score[group_representatives(subjects.codes, len(subjects))]}
-
-
-def _labelled(values: Any, labels: pd.Index | None) -> Any:
-    return values if isinstance(values, pd.Series) or labels is None else pd.Series(values, labels)
+    return values, log_odds(values) if time is None else None
 
 
 def _hazard_function(risk: Any, data: pd.DataFrame, has_time: bool) -> Hazard | None:
@@ -175,7 +143,7 @@ def _risk_in_follow_up(
         rows = np.maximum(rows - hazard(entries), 0.0)
     elif not subjects.one_row_each:
         raise ValueError("Subjects have several rows, so give the start of each as entry=.")
-    total = _complete(reader, group_sums(subjects.codes, rows, len(subjects)), "risk")
+    total = require_finite(reader, group_sums(subjects.codes, rows, len(subjects)), "risk")
     at_the_end = hazard(np.full(len(exits), exits.max()))
     first_rows = group_representatives(subjects.codes, len(subjects))
     return -np.expm1(-total), np.log(np.maximum(at_the_end[first_rows], EXTREME_RISK))
@@ -187,7 +155,8 @@ def _numbers(values: Any, data: pd.DataFrame) -> Floats:
     return as_numbers(get_column(data, column, "risk"), allow_missing=True)
 
 
-def _complete(reader: CohortReader, values: Floats, name: str) -> Floats:
+def require_finite(reader: CohortReader, values: Floats, name: str) -> Floats:
+    """Return a value for each subject, unless one is missing."""
     if not np.isfinite(values).all():
         raise ValueError(
             f"{name!r} is missing or infinite for {reader.subjects.describe(~np.isfinite(values))}. "
@@ -205,5 +174,6 @@ def _check_risks(risks: Floats) -> None:
         )
 
 
-def _logit(risks: Any) -> Any:
+def log_odds(risks: Any) -> Any:
+    """Return the log odds, kept finite."""
     return logit(np.clip(risks, EXTREME_RISK, 1 - EXTREME_RISK))

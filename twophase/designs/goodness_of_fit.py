@@ -36,6 +36,8 @@ class GoodnessOfFit(IndependentDesign):
         Whether the subject was sampled.
     probability : str or Series
         The subject's probability of being sampled. It may be empty for unsampled subjects.
+    cohort_size : int, optional
+        The size of the cohort, as in ``Bernoulli``.
     id : str, optional
         The column of subjects' ids. The default is the index.
     """
@@ -43,7 +45,13 @@ class GoodnessOfFit(IndependentDesign):
     valid_estimators = "CoxPH and GLM with their default, weighted estimator, SieveCoxPH, SieveGLM"
 
     def __init__(
-        self, data: pd.DataFrame, sampled: Column, probability: Column, *, id: Column | None = None
+        self,
+        data: pd.DataFrame,
+        sampled: Column,
+        probability: Column,
+        *,
+        cohort_size: int | None = None,
+        id: Column | None = None,
     ) -> None:
         reader = CohortReader(data, id)
         inclusion = reader.numbers(probability, "probability")
@@ -56,7 +64,7 @@ class GoodnessOfFit(IndependentDesign):
         super().__init__(
             reader.cohort, is_sampled, inclusion, name=name, selected_on={name: inclusion}
         )
-        self._compare_weights_with_cohort()
+        self._set_cohort_size(cohort_size)
 
     @classmethod
     def draw(
@@ -87,7 +95,8 @@ class GoodnessOfFit(IndependentDesign):
             statsmodels', fitted from a formula. A callable is called as ``risk(data, times)`` if
             it takes two arguments and ``time`` is given, and otherwise as ``risk(data)``.
         time, entry : str or Series, optional
-            The end and the start of follow-up, for a survival model.
+            The end and the start of follow-up, for a survival model. Give ``time`` also with a
+            column of risks that depend on it.
         controls_per_case : float
             The number of non-cases to draw for each case drawn.
         cases : int or mapping, optional

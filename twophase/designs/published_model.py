@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
-from twophase._inputs.columns import as_numbers, check_frame, has_column
+from twophase._inputs.columns import as_numbers, check_frame, get_column, has_column
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import as_times
@@ -43,7 +43,7 @@ class PublishedModel:
         self, coefficients: Mapping[str, float] | pd.Series, baseline: pd.DataFrame | None = None
     ) -> None:
         given = pd.Series(coefficients, name="coefficients")
-        self.coefficients = pd.Series(as_numbers(given), given.index)
+        self.coefficients = pd.Series(as_numbers(given).copy(), given.index)
         self.baseline = None if baseline is None else _read_baseline(baseline)
         if baseline is None and "Intercept" not in given:
             raise ValueError(
@@ -54,10 +54,14 @@ class PublishedModel:
         """Return each row's risk: by its own entry of ``times``, for a Cox model."""
         eta = self.linear_predictor(data)
         if self.baseline is None:
+            if times is not None:
+                raise ValueError("A model with no baseline table is logistic, and takes no times.")
             return pd.Series(expit(eta), data.index, name="risk")
         if times is None:
             raise ValueError("A model with a baseline table needs the follow-up times; give time=.")
         knots, hazards = self.baseline
+        if isinstance(times, pd.Series):
+            times = get_column(data, times, "times")
         wanted = np.asarray(times, dtype=np.float64)
         last_rate = (hazards[-1] - hazards[-2]) / (knots[-1] - knots[-2])
         hazard = np.interp(wanted, knots, hazards) + last_rate * np.maximum(wanted - knots[-1], 0)

@@ -16,12 +16,8 @@ from twophase._support.report import Contents, Report
 from twophase.designs.base import Design
 from twophase.designs.cells import ByStratum, sample_sizes
 from twophase.designs.cohort import Cohort, CohortReader
-from twophase.designs.external_risk import (
-    WORKING_RISK,
-    models_events,
-    read_complete,
-    read_residuals,
-)
+from twophase.designs.external_risk import WORKING_RISK, read_complete
+from twophase.designs.working_residuals import models_events, read_residuals
 
 _TIED_DIGITS = 9
 _SUBJECTS_PER_BAND = 8
@@ -91,6 +87,7 @@ class ResidualExtremes(Design):
             Martingale residuals of a Cox model, or the outcome less its fitted mean for a linear
             or logistic one; or the results of such a fit to ``data``. A Cox model with no
             covariates gives Lawless's design: the earliest cases and the longest-followed controls.
+            A fit to repeated measurements is refused, since no estimator could analyse the sample.
         size : int or mapping
             The number to draw from each stratum, or a total. It goes, a pair at a time, to
             wherever the next two residuals are furthest apart, after one pair to each stratum. An

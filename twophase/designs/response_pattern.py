@@ -72,6 +72,8 @@ class ResponsePattern(IndependentDesign):
         a mapping from each stratum to its three numbers.
     strata : str or list of str, optional
         Covariates on which sampling was also stratified.
+    cohort_size : int, optional
+        The size of the cohort, as in ``Bernoulli``.
 
     Attributes
     ----------
@@ -91,12 +93,13 @@ class ResponsePattern(IndependentDesign):
         probabilities: ByPattern,
         *,
         strata: Columns | None = None,
+        cohort_size: int | None = None,
     ) -> None:
         given = _Arguments(data, id, outcome, strata)
         self._set_up(
             given, given.reader.indicator(sampled, "sampled"), given.probabilities(probabilities)
         )
-        self._compare_weights_with_cohort()
+        self._set_cohort_size(cohort_size)
 
     @classmethod
     def draw(
@@ -148,7 +151,7 @@ class ResponsePattern(IndependentDesign):
     def _compare_weights_with_cohort(self) -> None:
         """Also compare each cell's count, which shows probabilities given in another order."""
         super()._compare_weights_with_cohort()
-        if self.notes or self.is_sampled.all():
+        if self.notes or len(self.subjects) < self.cohort_size:
             return
         counts, expected = self.cells.counts(self.is_sampled), self._by_cell(self.inclusion)
         spread = np.sqrt(self._by_cell(self.inclusion * (1 - self.inclusion)))

@@ -12,7 +12,7 @@ import pandas as pd
 from twophase._inputs.columns import Column, Groups, as_indicator
 from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._inputs.subjects import Subjects
+from twophase._inputs.subjects import Subjects, retyped_ids
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import counted, some
@@ -59,20 +59,19 @@ class Sample(Stored):
         check_design(design)
         if design is None:
             found = Subjects.read(data, id)
-            sample = cls(None, data.index, found.rows, found.codes, found.ids)
+            sample = cls(None, found.index, found.rows, found.codes, found.ids)
         else:
             found, numbers = design.cohort.locate(data, design.is_sampled)
-            sample = cls._of_subjects(design, data.index, found.rows, numbers[found.codes])
+            sample = cls._of_subjects(design, found.index, found.rows, numbers[found.codes])
             if id is not None:
                 sample._check_same_subjects(Subjects.read(data, id))
-        if not (several_rows or found.one_row_each):
-            raise ValueError(
-                f"The data has several rows for {found.describe(np.bincount(found.codes) > 1)}, "
-                "and this analysis takes one a subject. Remove rows that a merge has doubled."
-            )
+        if not several_rows:
+            found.refuse_several_rows(data, "this analysis takes one a subject")
         if subset is None:
             return sample
-        return sample.keep(as_indicator(Rows(data, sample.rows).column(subset, "subset")))
+        kept = as_indicator(Rows(data, sample.rows).column(subset, "subset"))
+        sample.require_trait(kept, "subset=")
+        return sample.keep(kept)
 
     @classmethod
     def of_arrays(
@@ -80,11 +79,13 @@ class Sample(Stored):
     ) -> Sample:
         """Match the rows of arrays to a design: by ``id``, by index if ``labelled``, or in order."""
         check_design(design)
-        index = outcome.index
+        index = outcome.index.copy(deep=True)
         every_row = np.arange(len(index))
         if id is not None:
             name = "id" if design is None else design.subjects.id_name
             frame = pd.DataFrame({name or "id": np.asarray(id)}, index)
+            if design is not None and name is not None:
+                _refuse_group_ids(design, Subjects.read(frame, name))
             return cls.select(frame, design, id=name or "id", several_rows=True)
         if design is None:
             return cls(None, index, every_row, every_row, index)
@@ -121,7 +122,9 @@ class Sample(Stored):
         if not pairs == self.count == len(pd.unique(theirs)):
             raise ValueError(
                 f"id={own.id_name!r} groups the rows into other subjects than the design's. "
-                "Declare the design with the same id=."
+                "Leave it out, or give the column that identifies the design's subjects. It cannot "
+                "name a family, clinic or other group, since the design sampled subjects one by "
+                "one. If the design's own subjects are wrong, declare it again with their id=."
             )
 
     def keep(self, kept: Bools) -> Sample:
@@ -159,6 +162,13 @@ class Sample(Stored):
 
     def complete_rows(self, data: pd.DataFrame, required: list[str]) -> tuple[Sample, Rows]:
         """Apply ``complete`` to the named columns of a frame, and return its rows for reading."""
+        for name in required:
+            if self.design is not None and self.design.cohort.marks_draw(name):
+                raise ValueError(
+                    f"The formula uses {name!r}, which the design takes as the flag of who was "
+                    "drawn. Check that the design's arguments are not swapped: it needs the outcome "
+                    "and that flag each in its own place."
+                )
         rows = Rows(data, self.rows)
         sample, kept = self.complete(rows.missing(required))
         return sample._report_hidden_failures(data, required), rows.keep(kept)
@@ -186,9 +196,16 @@ class Sample(Stored):
             counts = cells.take(design.sample[subjects]).counts()
             shown = [f"{cells.labels[h]!r}: {counts[h]:,}" for h in np.flatnonzero(counts)[:12]]
             where = f" Counts by stratum ({', '.join(cells.names)}): {'; '.join(shown)}."
+        padded = np.flatnonzero([str(id).startswith("0") for id in self.ids])
+        hint = ""
+        if len(subjects) > 1 and np.array_equal(np.intersect1d(padded, self.present), subjects):
+            hint = (
+                " These are just the ids with leading zeros, so first check that the merged file "
+                "has not lost its zeros."
+            )
         return (
             f"Values are missing for {counted(len(subjects), 'sampled subject')} "
-            f"({some(self.ids[subjects])}): {columns}.{where} Leaving them out would bias the "
+            f"({some(self.ids[subjects])}): {columns}.{where}{hint} Leaving them out would bias the "
             "estimates. Use design.adjust_for_nonresponse(data, observed=...) or MultipleImputation."
         )
 
@@ -215,6 +232,18 @@ class Sample(Stored):
         self.design.require_weights()
         return self.design.sample_weights
 
+    def require_trait(self, flags: Bools, what: str) -> None:
+        """Refuse an outcome or a group, flagged by analysed row, that follows the design's draw."""
+        if self.design is not None:
+            flagged = np.bincount(self.subjects[flags], minlength=self.count) > 0
+            self.design.unadjusted.require_trait(self.design.sample[flagged], what)
+
+    def require_outcome(self, outcome: FollowUp | np.ndarray) -> None:
+        """Apply ``require_trait`` to the analysed rows' follow-up or response."""
+        self.require_trait(
+            outcome.event if isinstance(outcome, FollowUp) else outcome == 1, "The outcome"
+        )
+
     def require_reach(
         self, outcome: FollowUp | np.ndarray | None = None, covariates: Covariates | None = None
     ) -> None:
@@ -223,6 +252,8 @@ class Sample(Stored):
         ``outcome`` is the analysed rows' follow-up or response. ``covariates`` holds the terms
         and strata that the analysis conditions on.
         """
+        if outcome is not None:
+            self.require_outcome(outcome)
         design = self.design
         if design is None or design.reach is None or not len(design.reach.unreached):
             return
@@ -268,6 +299,19 @@ class Sample(Stored):
         if spread.ndim == 1:
             return pd.Series(spread, self.index, name=names)
         return pd.DataFrame(spread, self.index, names)
+
+
+def _refuse_group_ids(design: Design, given: Subjects) -> None:
+    """Refuse ids that repeat where the design's do not, and that leave out some of its sample."""
+    known = design.subjects
+    if known.one_row_each and not given.one_row_each:
+        lacking = design.is_sampled & ~known.ids.isin(given.ids)
+        if lacking.any():
+            raise ValueError(
+                f"id has {counted(len(given), 'value')} in {counted(len(given.rows), 'row')}, and "
+                f"lacks the design's sampled {known.describe(lacking)}."
+                f"{retyped_ids(known.ids[lacking], given.ids)} {given.group_advice}"
+            )
 
 
 def _refuse_moved_events(design: Design, outcome: np.ndarray, numbers: Ints) -> None:

@@ -14,6 +14,7 @@ from twophase.designs.cells import (
     ByStratum,
     CellDesign,
     draw_from_cells,
+    refuse_sample_alone,
     sample_sizes,
     unlisted_subjects,
 )
@@ -32,7 +33,8 @@ class Stratified(CellDesign):
     strata : str, Series or list of them, optional
         The sampling strata, which may include the outcome.
     cohort_size : int or mapping, optional
-        The size of the cohort, by stratum if there are strata.
+        The size of the cohort, by stratum if there are strata. It is required if everyone in the
+        data is sampled; a census gives its number of subjects.
     id : str, optional
         The column of subjects' ids. The default is the index.
     """
@@ -49,13 +51,9 @@ class Stratified(CellDesign):
         reader = CohortReader(data, id)
         groups = reader.groups(strata, "strata")
         is_sampled = reader.indicator(sampled, "sampled")
+        refuse_sample_alone(is_sampled, cohort_size)
         self._set_up(reader.cohort, is_sampled, groups, unlisted_subjects(cohort_size, groups))
         self.refuse_empty_cells()
-        if cohort_size is None and len(groups) > 1 and is_sampled.all():
-            self.notes.append(
-                "Everyone in the data is sampled, so every weight is 1. If the data holds only the "
-                "sampled rows, give cohort_size=, or the estimates ignore the sampling."
-            )
 
     @classmethod
     def draw(

@@ -21,7 +21,7 @@ from twophase.evaluation.evaluate import CENSORING_NOTE, strata_note, validation
 from twophase.evaluation.fits import WEIGHTED_MODELS, Predictor, read_fit, unwrap
 from twophase.evaluation.nesting import AddedTermsTest, added_terms_test, same_values
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
-from twophase.evaluation.reading import as_risk, as_score, read_shares, read_study
+from twophase.evaluation.reading import as_risk, as_score, read_rates, read_shares, read_study
 from twophase.evaluation.results import Measure, MeasureHeading, Measures
 from twophase.evaluation.study import EvaluatedStudy
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NAMES = ("Base", "Extended")
+_REPLICATES = 500
 _RELY_ON_FIT = ("idi", "nri")  # their errors are much too small if the risks are taken as fixed
 
 
@@ -91,11 +92,11 @@ def added_value(
     times: float | Sequence[float] | None = None,
     *,
     cv: int | None = None,
-    fpr: float | Sequence[float] = 0.2,
+    fpr: float | Sequence[float] | None = None,
     thresholds: float | Sequence[float] | None = None,
     categories: Sequence[float] | None = None,
     method: str = "influence",
-    replicates: int = 500,
+    replicates: int | None = None,
     rng: Seed = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
@@ -128,8 +129,8 @@ def added_value(
         the Brier score, IDI and NRI. The bootstrap resamples the cohort, recomputes the weights,
         and refits both models, which must be ``CoxPH`` or ``GLM``.
     replicates, rng, n_jobs, progress
-        The bootstrap's size, its seed (or that of the folds), the number of joblib workers, and
-        whether to show a bar (by default, once it has run for a second).
+        The bootstrap's size (500 by default), its seed (or that of the folds), the number of joblib
+        workers, and whether to show a bar (by default, once it has run for a second).
     data, design, id, subset
         The data that two columns are in, or other data to compare two fits on.
     outcome, time, event, entry
@@ -144,8 +145,9 @@ def added_value(
         The summary says which test is valid for "the marker adds nothing".
     """
     check_choice("method", method, ("influence", "bootstrap"))
-    if method == "bootstrap":
-        replicates = check_replicates("replicates", replicates)
+    if method != "bootstrap" and not (replicates is None and n_jobs is None and progress is None):
+        raise ValueError("replicates=, n_jobs= and progress= are for method='bootstrap'.")
+    replicates = check_replicates("replicates", _REPLICATES if replicates is None else replicates)
     are_fits = [hasattr(each, "params") and hasattr(each, "model") for each in (base, extended)]
     if cv is not None and (data is not None or method == "bootstrap"):
         raise ValueError("cv= is for two fits on their own data, with method='influence'.")
@@ -190,7 +192,7 @@ def added_value(
         study,
         wanted,
         None if thresholds is None else read_shares(thresholds, "thresholds"),
-        read_shares(fpr, "fpr"),
+        read_rates(fpr, wanted),
         None if categories is None else read_shares(categories, "categories"),
     )
     changes = comparison.changes(study, pair, fitted)

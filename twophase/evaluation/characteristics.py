@@ -123,6 +123,8 @@ def baseline_table(
     groups = {OVERALL: np.ones(len(rows), dtype=bool)}
     if by is not None:
         split = _levels(rows.column(by, "by"))
+        for _, flags in _members(split):
+            sample.require_trait(flags, "by=")
         groups = {f"{split.names[0]} = {name}": flags for name, flags in _members(split)} | groups
     sample.require_reach()
     weights = sample.weights[sample.subjects]

@@ -23,7 +23,7 @@ from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate,
 from twophase.evaluation.decision import DecisionCurve
 from twophase.evaluation.fits import Predictor, family_of, read_fit, unwrap
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
-from twophase.evaluation.reading import read_shares
+from twophase.evaluation.reading import read_rates
 from twophase.evaluation.results import Measure, MeasureHeading, Measures, label
 from twophase.evaluation.roc import ROCCurve
 from twophase.evaluation.study import EvaluatedStudy
@@ -76,7 +76,7 @@ def evaluate(
     cv: int | None = None,
     rng: Seed = None,
     *,
-    fpr: float | Sequence[float] = 0.2,
+    fpr: float | Sequence[float] | None = None,
     start: float | None = None,
     censoring: str = "km",
     data: pd.DataFrame | None = None,
@@ -98,12 +98,13 @@ def evaluate(
         weights, imputations, coefficients and the baseline are learnt again without each fold.
     rng : int or Generator, optional
         The seed of the folds. They do not depend on the order of the rows.
-    fpr : float or list of float
-        The false-positive rates at which to report the true-positive rate.
+    fpr : float or list of float, optional
+        The false-positive rates at which to report the true-positive rate; 0.2 by default.
     start, censoring
         As in ``brier_score``.
     data, design, id, subset
-        Other data to validate the model on, with its own design, as in ``from_formula``.
+        Other data to validate the model on, with its own design, as in ``from_formula``. With no
+        ``design`` it is taken as a whole cohort, so the fit's own sampled rows are refused.
 
     Returns
     -------
@@ -111,13 +112,14 @@ def evaluate(
         With ``summary()``, ``to_frame()``, ``predictions``, ``roc()``, ``calibration()`` and
         ``decision_curve()``. The intervals are for the performance of the model as fitted.
     """
-    results, fprs = unwrap(fit), read_shares(fpr, "fpr")
+    results = unwrap(fit)
     if data is None and not (design is None and id is None and subset is None):
         raise ValueError("design=, id= and subset= describe other data: give data= too.")
     if data is not None and cv is not None:
         raise ValueError("cv= is for the model's own data; other data needs no cross-validation.")
     study, whole = read_fit(results, start, censoring, data, design, id, subset)
     wanted = read_fit_times(study, times)
+    fprs = read_rates(fpr, wanted)
     if study.follow_up is not None and wanted:
         whole.check_follow_up(ranking_time(study, wanted), study.notes)
     predictor: Predictor | HeldOut = whole

@@ -21,6 +21,7 @@ from twophase._support.warnings import ExtrapolationWarning, warn
 from twophase.designs.base import Design, Replicate
 from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
+from twophase.evaluation.own_sample import refuse_own_sample
 from twophase.evaluation.reading import binary_study, read_censoring, survival_study, with_period
 from twophase.evaluation.study import EvaluatedStudy
 from twophase.models.baseline import Baseline
@@ -245,6 +246,8 @@ def read_fit(
             sample = _own_rows(model, sample)
         sample, rows = sample.complete_rows(frame, formula.required())
         formula = formula.about(population_of(frame, design))
+        if data is not None and design is None:
+            refuse_own_sample(model, rows, len(sample.present))
         outcome = formula.follow_up(rows) if survival else as_indicator(formula.response(rows))
         covariates = covariates_of(results, frame, sample.rows)
     estimator = "ipw" if model.estimator == "ipw" else "weighted"

@@ -144,4 +144,8 @@ def ranking_time(study: EvaluatedStudy, times: list[Any]) -> float:
 
 def read_fit_times(study: EvaluatedStudy, times: Any) -> list[float | None]:
     """Read the times of a table, which for a survival outcome may be left out."""
-    return [] if times is None and study.follow_up else study.read_times(times, "times")
+    if times is not None or study.follow_up is None:
+        return study.read_times(times, "times")
+    if study.censoring is not None:
+        raise ValueError("censoring= is for the measures at a time: give times= too.")
+    return []

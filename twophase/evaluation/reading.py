@@ -30,6 +30,7 @@ from twophase.designs.sample import Sample
 from twophase.evaluation.study import EvaluatedStudy
 
 _OVERHANG = 0.02  # how long before the first entry risks may start, as a share of follow-up
+_DEFAULT_FPR = 0.2
 
 
 def read_study(
@@ -90,8 +91,7 @@ def binary_study(sample: Sample, outcome: str, is_case: Bools, estimator: str) -
     if is_case.all() or not is_case.any():
         lacking = "controls" if is_case.any() else "cases"
         raise ValueError(f"{outcome!r} has no {lacking} in the rows analysed.")
-    if estimator != "ipw":
-        sample.require_reach(is_case)
+    _require_valid_weights(sample, is_case, estimator)
     return EvaluatedStudy(sample, outcome, is_case).under(estimator)
 
 
@@ -103,9 +103,15 @@ def survival_study(
         follow_up.refuse_overlap(sample.subjects, sample.ids)
     study = EvaluatedStudy(sample, outcome, follow_up.event, follow_up).under(estimator)
     study.require_cases(None)
-    if estimator != "ipw":
-        sample.require_reach(follow_up)
+    _require_valid_weights(sample, follow_up, estimator)
     return study
+
+
+def _require_valid_weights(sample: Sample, outcome: FollowUp | Bools, estimator: str) -> None:
+    if estimator == "ipw":
+        sample.require_outcome(outcome)
+    else:
+        sample.require_reach(outcome)
 
 
 def read_censoring(censoring: str, data: pd.DataFrame | None) -> Formula | None:
@@ -179,6 +185,13 @@ def as_risk(column: pd.Series, study: EvaluatedStudy) -> Floats:
 def as_strata(columns: Sequence[pd.Series]) -> Groups | None:
     """Cross any number of columns of labels."""
     return cross([as_groups(column) for column in columns], len(columns[0])) if columns else None
+
+
+def read_rates(fpr: float | Sequence[float] | None, times: list[float | None]) -> Floats:
+    """Read the false-positive rates of a table, which only its measures at ``times`` use."""
+    if fpr is not None and not times:
+        raise ValueError("fpr= is for the ROC curve at a time: give times= too.")
+    return read_shares(_DEFAULT_FPR if fpr is None else fpr, "fpr")
 
 
 def read_shares(values: float | Sequence[float] | Floats, name: str) -> Floats:

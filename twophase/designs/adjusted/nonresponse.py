@@ -262,7 +262,7 @@ def _known_for_everyone(design: Design, data: pd.DataFrame, specs: list[Any]) ->
     rows[numbers[found.codes]] = found.rows
     columns = [get_column(data, spec, "strata").take(rows) for spec in specs]
     return {
-        str(column.name): pd.Index(column)
+        str(column.name): pd.Index(column, copy=True)
         for column in columns
         if column.notna().all() and column.name not in design.outcome_names
     }

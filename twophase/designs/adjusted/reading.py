@@ -27,11 +27,8 @@ class SubjectReader:
 
     def __init__(self, design: Design, data: pd.DataFrame, wanted: Bools) -> None:
         found, numbers = design.cohort.locate(data, wanted)
-        if design.subjects.one_row_each and not found.one_row_each:
-            raise ValueError(
-                f"The data has several rows for {found.describe(np.bincount(found.codes) > 1)}, "
-                "and the design has one a subject. Remove rows that a merge has doubled."
-            )
+        if design.subjects.one_row_each:
+            found.refuse_several_rows(data, "the design has one a subject")
         self.design, self.data, self.members = design, data, np.flatnonzero(wanted)
         kept = wanted[numbers[found.codes]]
         self.rows = Rows(data, found.rows[kept])

@@ -1,0 +1,24 @@
+"""Whether chance can explain what a declared sample looks like."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import rel_entr
+
+from twophase._numerics.arrays import Bools, Floats
+
+BEYOND_CHANCE = 1e-6  # evidence short of this is no ground for a refusal
+
+
+def is_beyond_chance(drawn: Bools, chances: Floats) -> bool:
+    """Say whether far too many or too few of some subjects were drawn, given each one's chance.
+
+    Hoeffding's bound on each tail is exp(-n KL(share drawn, mean chance)). It holds for unequal
+    chances, and for drawing with or without replacement.
+    """
+    uncertain = (chances > 0) & (chances < 1)
+    if not uncertain.any():
+        return False
+    share, chance = drawn[uncertain].mean(), chances[uncertain].mean()
+    divergence = rel_entr(share, chance) + rel_entr(1 - share, 1 - chance)
+    return bool(2 * np.exp(-uncertain.sum() * divergence) < BEYOND_CHANCE)
