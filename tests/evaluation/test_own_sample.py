@@ -12,7 +12,7 @@ COHORT = tp.datasets.wilms()
 DESIGN = tp.CaseCohort(COHORT, "event", "subcohort", "local_unfavorable", id="id")
 SAMPLE = COHORT[DESIGN.sampled]
 MEASURED = COHORT.assign(unfavorable=COHORT["unfavorable"].where(DESIGN.sampled))
-FORMULA = "Surv(time, event) ~ unfavorable + C(stage) + age"
+FORMULA = "Surv(time, event) ~ unfavorable + advanced + age"
 REFUSAL = "own two-phase sample.*design="
 
 

@@ -135,12 +135,14 @@ class CaseCohort(CellDesign):
             outcome_names=(name,),
         )
 
-    def _imbalance(self, cases: Ints) -> str:
+    def _imbalance(self, cases: Ints, *, only_excess: bool = False) -> str:
         """Describe the subcohort's share of some cases, if a random draw cannot explain it."""
         stratum_sizes = self.cell_sizes.reshape(-1, 2).sum(axis=1)
         fractions = self.strata.counts(self.in_subcohort) / stratum_sizes
         members, chances = self.in_subcohort[cases], fractions[self.strata.codes[cases]]
-        if not is_beyond_chance(members, chances):
+        if not is_beyond_chance(members, chances) or (
+            only_excess and members.sum() < chances.sum()
+        ):
             return ""
         return (
             f"{members.sum():,} of the {counted(len(cases), 'case')}, where about "
@@ -148,8 +150,11 @@ class CaseCohort(CellDesign):
         )
 
     def require_trait(self, flagged: Ints, what: str) -> None:
-        """Judge by the cases, since they are sampled whether they are in the subcohort or not."""
-        if imbalance := self._imbalance(flagged[self.is_case[flagged]]):
+        """Refuse a trait that picks out the subcohort.
+
+        The cases show this, since they are sampled whether they are in it or not.
+        """
+        if imbalance := self._imbalance(flagged[self.is_case[flagged]], only_excess=True):
             raise ValueError(
                 f"{what} follows membership of the subcohort, which should be random: among the "
                 f"subjects that it marks, the subcohort holds {imbalance}. Check that the design's "
