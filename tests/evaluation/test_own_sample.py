@@ -61,8 +61,13 @@ def sample_alone():
     return cox(SAMPLE, design), SAMPLE
 
 
-def logistic(design=DESIGN):
-    return tp.GLM.from_formula("event ~ unfavorable", COHORT, design, family="binomial").fit()
+def only_results():
+    rows = SAMPLE[SAMPLE["id"] % 9 > 0]
+    return cox(rows, DESIGN.adjust_for_nonresponse(COHORT, COHORT["id"] % 9 > 0)), rows
+
+
+def logistic():
+    return tp.GLM.from_formula("event ~ unfavorable", COHORT, DESIGN, family="binomial").fit()
 
 
 def sieve(design):
@@ -72,6 +77,7 @@ def sieve(design):
 
 FITS = {
     "nested": nested,
+    "failed assays": only_results,
     "sample alone": sample_alone,
     "trained on a part": lambda: (cox(subset=COHORT["study"] == 3), SAMPLE.query("study == 4")),
     "calibrated": lambda: (cox(design=DESIGN.calibrate("~ age", COHORT)), SAMPLE),
@@ -105,9 +111,13 @@ def test_whole_cohorts_are_judged_unweighted_even_if_they_are_numbered_alike():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"fpr": 0.1}, "fpr=.*times="), ({"censoring": "~ age"}, "censoring=.*times=")],
+    [
+        ({"fpr": 0.1}, "fpr=.*times="),
+        ({"censoring": "~ age"}, "censoring=.*times="),
+        ({"rng": 1}, "rng=.*cv="),
+    ],
 )
-def test_options_of_measures_at_a_time_need_one(options, message):
+def test_options_that_need_times_or_folds(options, message):
     with pytest.raises(ValueError, match=message):
         tp.evaluate(cox(), **options)
     with pytest.raises(ValueError, match=message):

@@ -13,7 +13,6 @@ from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Ints
 from twophase._support.messages import counted
 from twophase.designs.chance import BEYOND_CHANCE
-from twophase.designs.sample import Sample
 from twophase.models.base import Model
 
 
@@ -37,7 +36,8 @@ def refuse_own_sample(model: Model, rows: Rows, subjects: int) -> None:
         drawn = model.design.unadjusted
         if subjects > drawn.sample_size or model.design.sample_size == drawn.cohort_size:
             return
-        own = Rows(model.frame, Sample.select(model.frame, drawn, several_rows=True).rows)
+        found, numbers = drawn.cohort.locate(model.frame, model.design.is_sampled)
+        own = Rows(model.frame, found.rows[drawn.is_sampled[numbers[found.codes]]])
         id_name = drawn.subjects.id_name
     if any(_all_found(key, len(own)) for key in _keys(own, rows, names, id_name)):
         raise ValueError(
