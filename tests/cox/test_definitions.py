@@ -82,7 +82,7 @@ def test_score_and_hessian_are_the_derivatives(estimator):
 
 @pytest.mark.parametrize("estimator", NAMED)
 def test_a_subcohort_of_everyone_is_the_full_cohort(estimator):
-    design = tp.CaseCohort(DATA, "event", DATA["id"] > 0)
+    design = tp.CaseCohort(DATA, "event", DATA["id"] > 0, cohort_size=len(DATA))
     formula = DELAYED.replace(" + strata(s)", "") if estimator == "prentice" else DELAYED
     named = fit(formula, DATA, design, estimator=estimator, ties="breslow")
     full = fit(formula, DATA, ties="breslow")
@@ -91,7 +91,8 @@ def test_a_subcohort_of_everyone_is_the_full_cohort(estimator):
 
 
 def test_sampling_everyone_is_no_design_with_robust_errors():
-    sampled = fit(DELAYED, DATA, tp.Stratified(DATA, DATA["id"] > 0, "s"), estimator="ipw")
+    census = tp.Stratified(DATA, DATA["id"] > 0, "s", cohort_size=len(DATA))
+    sampled = fit(DELAYED, DATA, census, estimator="ipw")
     robust = fit(DELAYED, DATA, cov_type="robust")
     assert_allclose(sampled.cov_params(), robust.cov_params())
     assert_allclose(sampled.absolute_risk(NEW, 9, 1), robust.absolute_risk(NEW, 9, 1))

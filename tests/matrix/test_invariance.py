@@ -115,9 +115,13 @@ def test_rescaled_covariates(design, analysis):
 
 ALLOW_FOR_LEVERAGE = ("Cox", "visits", "slope", "added value")
 EVERYONE = {
-    "Stratified": lambda data: tp.Stratified(data, data["id"] > 0, "high", id="id"),
+    "Stratified": lambda data: tp.Stratified(
+        data, data["id"] > 0, "high", cohort_size=len(data), id="id"
+    ),
     "Bernoulli": lambda data: tp.Bernoulli.draw(data, 1.0, id="id"),
-    "CaseCohort": lambda data: tp.CaseCohort(data, "event", data["id"] > 0, id="id"),
+    "CaseCohort": lambda data: tp.CaseCohort(
+        data, "event", data["id"] > 0, cohort_size=len(data), id="id"
+    ),
     "CaseControl": lambda data: tp.CaseControl(
         data, "event", data["id"] > 0, cohort_size=len(data), id="id"
     ),

@@ -210,7 +210,7 @@ def test_split_rows_and_a_design_of_everyone_give_the_same_curve(competing, rate
         options |= {"entry": "entry", "by": "sex", "start": 1}
         return tp.cumulative_incidence(data, "time", "event", competing, **options).to_frame()
 
-    everyone = tp.Stratified(data, data["id"] > 0)
+    everyone = tp.Stratified(data, data["id"] > 0, cohort_size=len(data))
     assert_allclose(table(split_rows(data), id="id"), table(data), atol=1e-12)
     assert_allclose(table(data, design=everyone), table(data), atol=1e-12)
 
