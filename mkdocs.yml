@@ -25,6 +25,7 @@ nav:
       - guides/planning.md
       - guides/simulation.md
   - Reference:
+      - formulas.md
       - inputs.md
       - from-r.md
       - reference/designs.md

@@ -3,6 +3,7 @@
 from twophase import datasets
 from twophase._support.storage import restore
 from twophase._support.warnings import (
+    BatchWarning,
     BoundaryWarning,
     ConvergenceWarning,
     ExtrapolationWarning,
@@ -71,6 +72,7 @@ __all__ = [
     "AddedValue",
     "AssumedMarker",
     "BaselineTable",
+    "BatchWarning",
     "Bernoulli",
     "BoundaryWarning",
     "Calibrated",

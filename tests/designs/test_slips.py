@@ -74,6 +74,11 @@ def test_a_random_subcohort_is_refused_less_than_once_in_a_million(cohort, cases
     assert hypergeom.pmf(refused, cohort, cases, size).sum() < 1e-6
 
 
+def test_a_slight_imbalance_in_a_huge_cohort_is_no_slip(wilms):
+    huge = pd.concat([wilms] * 50, ignore_index=True)
+    assert tp.CaseCohort(huge, "event", "subcohort").cohort_size == len(huge)
+
+
 ANALYSES = {
     "cox": cox,
     "ipw": lambda d, g: cox(d, g, estimator="ipw"),

@@ -174,7 +174,7 @@ def test_other_changes_after_the_merge():
         conditional(FORMULA, study.assign(marker=study["marker"] / 2), DESIGN)
     with pytest.raises(ValueError, match=r"not as PullList\.merge wrote it"):
         conditional(FORMULA, study.assign(aliquots_of_marker="two"), DESIGN)
-    with pytest.warns(tp.TwoPhaseWarning, match="'ratio' varies only among the assayed"):
+    with pytest.warns(tp.BatchWarning, match="'ratio' varies only among the assayed"):
         conditional(f"{FORMULA} + ratio", study.eval("ratio = marker / bmi"), DESIGN)
     assert not conditional("Surv(time, event) ~ z", study, DESIGN).aliquot_notes
 

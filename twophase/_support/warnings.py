@@ -45,6 +45,10 @@ class ImputationWarning(TwoPhaseWarning):
     """The measured subjects cast doubt on an imputation model."""
 
 
+class BatchWarning(TwoPhaseWarning):
+    """A column of a conditional fit may mix the laboratory's batches within matched sets."""
+
+
 class ExtrapolationWarning(TwoPhaseWarning):
     """An estimate was asked for where nobody was followed, and is withheld."""
 

@@ -9,7 +9,7 @@ from scipy.special import gammaln
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._support.messages import some
-from twophase._support.warnings import TwoPhaseWarning, warn
+from twophase._support.warnings import BatchWarning, warn
 from twophase.models.conditional_logit.records import (
     COMPUTE_FIRST,
     first_values,
@@ -46,7 +46,7 @@ def check_computed(used: list[str], recorded: list[str], rows: Rows) -> list[str
         f"{some(names)} varies only among the assayed subjects, and has one value for each. If it "
         f"came from these assays, sets mix batches. {COMPUTE_FIRST}"
     )
-    return [warn(TwoPhaseWarning, message)]
+    return [warn(BatchWarning, message)]
 
 
 def _merged_values(recorded: list[str], rows: Rows) -> Floats:
