@@ -171,3 +171,15 @@ def test_the_same_label_is_the_same_column_as_in_statsmodels(wilms, engine, term
         for made in (tp.GLM.from_formula(f"time ~ {terms}", data), smf.ols(f"time ~ {terms}", data))
     )
     pd.testing.assert_frame_equal(ours, theirs, check_like=True)
+
+
+def test_so_does_planning():
+    data = cohort().assign(**{"age.1": cohort()["age"], "old": cohort()["age"] > 50})
+    marker = tp.AssumedMarker("marker", effect=0.3)
+    written, by_hand = (
+        tp.compare_designs(
+            data, f"{S} ~ marker + {term}", marker, 400, designs="case-cohort", rng=1
+        )
+        for term in ("(!age.1 <= 50)", "old")
+    )
+    assert_allclose(*(own.to_frame().select_dtypes("number") for own in (written, by_hand)))

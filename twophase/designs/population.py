@@ -13,8 +13,9 @@ from twophase._inputs.formulas.memory import ASK_FOR_NUMBERS, Population, Repres
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase.designs.base import Design
+from twophase.designs.chance import BEYOND_CHANCE
 
-_CHANCE = 1e-6
+_STEPS = 32  # the points at which two distributions are compared
 _MOST_UNREACHED = 0.1  # so that a quantile is of the cohort to within that share at worst
 _WHOLE, _WEIGHTED = "the whole cohort", "the sample's weights"
 FITTED = "the fitted distribution"
@@ -69,7 +70,9 @@ class SampledCohort(Population):
         if any(flags[outside].any() for flags in every.missing(names).values()):
             return None
         for name in names:
-            values = pd.factorize(every.cleaned(name), sort=True)[0]
+            values = every.numbers(name)
+            if values is None:
+                values = pd.factorize(every.cleaned(name), sort=True)[0]
             if _is_filled_in(values, outside, drawn.inclusion[numbers], numbers):
                 return None
         return Represented(every, source=self.source)
@@ -85,25 +88,27 @@ class SampledCohort(Population):
         return Represented(rows, self._weights[rows.positions], _WEIGHTED)
 
 
-def _is_filled_in(ranks: Ints, outside: Bools, chances: Floats, subjects: Ints) -> bool:
+def _is_filled_in(values: Floats, outside: Bools, chances: Floats, subjects: Ints) -> bool:
     """Say whether a column's values outside the sample are not like those that it stands for.
 
     They are if they are all one value, or if their distribution is further from the weighted
     sample's than the Dvoretzky-Kiefer-Wolfowitz bound allows. The weights are valid either way.
     """
-    lucky = ~outside & (chances < 1) & (ranks >= 0)
-    if not (outside.any() and lucky.any()):
+    lucky = np.flatnonzero(~outside & (chances < 1) & ~np.isnan(values))
+    unseen, seen = values[outside], values[lucky]
+    if len(unseen) and (unseen == unseen[0]).all():
+        return bool((seen != unseen[0]).any())
+    reached = outside & (chances > 0)
+    if not (len(lucky) and reached.any()):
         return False
-    if np.ptp(ranks[outside]) == 0:
-        return bool((ranks[lucky] != ranks[outside][0]).any())
-    others, reached, size = 1 / chances[lucky] - 1, outside & (chances > 0), ranks.max() + 1
-    if not reached.any():
-        return False
-    expected = np.bincount(ranks[lucky], others, size) / others.sum()
-    distance = np.abs(np.cumsum(np.bincount(ranks[reached], None, size) / reached.sum() - expected))
-    shares = np.bincount(subjects[lucky], others) / others.sum()
-    noise = shares @ shares + 1 / len(np.unique(subjects[reached]))
-    return bool(2 * np.exp(-2 * distance.max() ** 2 / noise) < _CHANCE)
+    shares = 1 / chances[lucky] - 1
+    shares /= shares.sum()
+    steps = np.quantile(seen, np.linspace(0, 1, _STEPS), method="lower")
+    observed = np.searchsorted(np.sort(values[reached]), steps, "right") / reached.sum()
+    expected = np.cumsum(np.bincount(np.searchsorted(steps, seen), shares, _STEPS))
+    by_subject = np.bincount(subjects[lucky], shares)
+    noise = by_subject @ by_subject + 1 / np.count_nonzero(np.bincount(subjects[reached]))
+    return bool(2 * np.exp(-2 * np.abs(observed - expected).max() ** 2 / noise) < BEYOND_CHANCE)
 
 
 class ModelledCohort(Population):

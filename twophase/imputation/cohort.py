@@ -11,9 +11,8 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import as_indicator, has_column
-from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.formula import Formula, parse_for
 from twophase._inputs.formulas.memory import Represented
-from twophase._inputs.formulas.parsing import parse
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Floats, Ints, group_representatives
@@ -174,7 +173,7 @@ def _read_targets(
     others = [
         getattr(options.get(key), "text", options.get(key)) for key in ("transition", "latent")
     ]
-    parsed = [formula.parsed, *(parse(text) for text in others if isinstance(text, str))]
+    parsed = [formula.parsed, *(parse_for(text, data) for text in others if isinstance(text, str))]
     factors = [factor for own in parsed for factor in own.factors]
     outcome = outcome_columns(formula)
     targets: dict[str, str | None] = {}

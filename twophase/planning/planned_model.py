@@ -14,8 +14,8 @@ from scipy.special import log_expit
 
 from twophase._inputs.columns import Column, check_frame, get_column
 from twophase._inputs.formulas.expression import Expression
-from twophase._inputs.formulas.formula import Formula, surv_arguments
-from twophase._inputs.formulas.parsing import Term, parse
+from twophase._inputs.formulas.formula import Formula, parse_for, surv_arguments
+from twophase._inputs.formulas.parsing import Term
 from twophase._inputs.subjects import Subjects, column_name
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import some
@@ -274,7 +274,7 @@ def plan_model(
         raise ValueError(f"options may not set {some(reserved)}.")
     data, id = _as_column(data, id, "id")
     data, visit = _as_column(data, visit, "visit")
-    response = parse(formula).response
+    response = parse_for(formula, data).response
     if response is None:
         raise ValueError(f"The formula {formula!r} needs an outcome left of the ~.")
     if visit is not None:

@@ -65,8 +65,7 @@ class Formula(Stored):
             return formula
         if not isinstance(formula, str):
             raise TypeError(f"formula must be text; got {type(formula).__name__}.")
-        names = [*data.columns, *data.index.names] if "(" in formula or "{" in formula else []
-        parsed = parse(formula, tuple(n for n in names if needs_quoting(n) and n in formula))
+        parsed = parse_for(formula, data)
         columns: dict[str, None] = {}
         context: dict[str, Any] = {}
         for expression in _expressions(parsed):
@@ -179,6 +178,12 @@ class Formula(Stored):
                 if pd.api.types.is_string_dtype(column) and name != expression.categorized:
                     refuse_numbers_as_text(name, as_groups(column, allow_missing=True))
             raise ValueError(f"Cannot evaluate {expression.text}: {error}") from error
+
+
+def parse_for(text: str, data: pd.DataFrame) -> Parsed:
+    """Parse a formula whose code may have a frame's dotted names."""
+    names = [*data.columns.tolist(), *data.index.names]
+    return parse(text, tuple(name for name in names if needs_quoting(name) and name in text))
 
 
 def surv_arguments(response: Expression | None) -> list[Expression] | None:

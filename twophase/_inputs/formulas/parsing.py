@@ -56,7 +56,7 @@ _PARSER = DefaultFormulaParser(operator_resolver=_OperatorsOfR())
 
 
 @lru_cache(maxsize=256)
-def parse(text: str, quoted: tuple[str, ...] = (), r_style: bool = True) -> Parsed:
+def parse(text: str, quoted: tuple[str, ...], r_style: bool = True) -> Parsed:
     """Parse a formula. ``quoted`` names the columns that Python would misread in its code."""
     reader = _Reader(text, quoted, r_style)
     try:
