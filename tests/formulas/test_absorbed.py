@@ -119,3 +119,20 @@ def test_risks_from_labelled_sets_need_the_strata_that_absorb_a_term():
         tp.ConditionalLogit.from_formula("case ~ x * sex", sets, **options).fit().absolute_risk(
             sets, 1
         )
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "marker * sex + strata(sex)",
+        "marker + C(stage):strata(sex)",
+        "marker + strata(sex):C(stage)",
+    ],
+)
+def test_planning_takes_them(terms):
+    marker = tp.AssumedMarker("marker", effect=0.3)
+    designs = ["case-cohort", "nested case-control"]
+    table = tp.compare_designs(
+        cohort(), f"{SURVIVAL} ~ {terms}", marker, 400, designs=designs, rng=1
+    )
+    assert table.to_frame()["power"].between(0.2, 1).all()

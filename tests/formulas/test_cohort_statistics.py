@@ -242,3 +242,42 @@ def test_below_a_detection_limit_they_are_the_fitted_distributions():
     assert_allclose(
         [scaled.mean(), scaled.std()], [0, 1], atol=0.15
     )  # 0.7 if those below were left out
+
+
+@pytest.mark.parametrize("declared", [True, False])
+@pytest.mark.parametrize("term", ["scale(V)", "pd.qcut(V, 4)", "I(V > median(V))"])
+@pytest.mark.parametrize("column", ["age", "x"])
+def test_splitting_follow_up_changes_nothing(column, term, declared):
+    design = case_cohort() if declared else None
+    data, term = measured(design) if declared else cohort(), term.replace("V", column)
+    rows = tp.split_follow_up(data, "time", "event", [0.3, 0.6, 1])
+    options = {"estimator": "ipw", "id": "id"}
+    split = tp.CoxPH.from_formula(f"Surv(entry, time, event) ~ {term}", rows, design, **options)
+    assert_allclose(split.fit().params, cox(term, data, design, **options).fit().params, rtol=1e-7)
+
+
+@pytest.mark.parametrize("name", FITTED)
+def test_a_subgroup_keeps_the_scale_of_the_cohorts_fitted_distribution(extremes, name):
+    (data, design), (kind, options) = extremes, FITTED[name]
+    everyone, part = (
+        kind.from_formula("y ~ scale(x) + z", measured(design, data), design, **options, subset=own)
+        for own in (None, data["z"] > 0)
+    )
+    assert part.term_notes == everyone.term_notes
+
+
+@pytest.mark.parametrize(
+    "term", ["I(age.rank() / len(age) > 0.5 | stage == 4)", "pd.qcut(age.rank(method='first'), 4)"]
+)
+def test_ranks_and_their_cut_points_are_both_the_cohorts(term):
+    whole = cox(term, cohort(), None).exog
+    assert_allclose(cox(term, cohort(), case_cohort()).exog, whole[case_cohort().sample])
+
+
+@pytest.mark.parametrize(
+    "term", ["I(x / sd(x[event == 0]))", "I(x / np.std(a=x[event == 0], ddof=1))"]
+)
+def test_the_sd_among_non_cases_needs_no_outcome_in_new_rows(term):
+    fitted, sampled = fit("Cox", term), cohort().iloc[case_cohort().sample]
+    per_unit = fitted.predict({"x": 1.0}).item() / fitted.params.item()
+    assert 1 / per_unit == pytest.approx(sampled.query("event == 0")["x"].std(), rel=0.003)

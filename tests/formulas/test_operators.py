@@ -183,3 +183,44 @@ def test_so_does_planning():
         for term in ("(!age.1 <= 50)", "old")
     )
     assert_allclose(*(own.to_frame().select_dtypes("number") for own in (written, by_hand)))
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "term", ["ifelse(smoker, V, 0)", "I(smoker & V > 50)", "scale(ifelse(!smoker, 0, V))"]
+)
+def test_a_row_may_lack_what_its_value_does_not_rest_on(name, term):
+    data = cohort().assign(smoker=cohort()["id"] % 2 == 0)
+    data["packs"] = data["age"].where(data["smoker"])
+    gaps, filled = (fit(name, f"x + {term.replace('V', own)}", data) for own in ("packs", "age"))
+    slopes = slice(gaps.model.terms.has_intercept, None)
+    assert_allclose(gaps.tvalues.iloc[slopes], filled.tvalues.iloc[slopes], rtol=1e-5)
+    rows = data[:4].assign(visit=0, packs=np.nan)
+    assert list(gaps.predict(rows).isna()) == list(rows["smoker"])
+
+
+def test_levels_keep_their_numbers_when_some_are_unused(wilms):
+    data = wilms.assign(grade=pd.Categorical(wilms["stage"], [0, 1, 2, 3, 4]))
+    terms = "as.numeric(factor(stage)) + as.numeric(grade) + factor(stage, labels=c('a', 'b', 'c', 'd'))"
+    made = tp.CoxPH.from_formula(f"{S} ~ {terms}", data, subset=data["stage"] != 2)
+    stage = data["stage"][data["stage"] != 2]
+    assert_allclose(made.exog.T, [stage, stage + 1, stage == 3, stage == 4])
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("factor(event, levels=c(1, 0)) ~ age", "first level.*as the failure"),
+        ("event ~ factor(site, labels=c('E', 'N', 'W'))", "depends on the computer's language"),
+        ("event ~ as.numeric(factor(site))", "depends on the computer's language"),
+        ("event ~ I(age - median(age, TRUE))", "takes one column"),
+        ("event ~ I(age / var(age, stage))", "takes one column"),
+        ("event ~ C(site, 'contr.sum')", "Cannot code"),
+    ],
+)
+def test_what_r_takes_by_position_is_not_guessed(wilms, formula, message):
+    data = wilms.assign(site=np.array(["east", "North", "west"])[wilms["id"] % 3])
+    with pytest.raises(ValueError, match=message):
+        tp.GLM.from_formula(formula, data, family="binomial")
+    stated = "event ~ as.numeric(factor(site, c('North', 'east', 'west')))"
+    assert tp.GLM.from_formula(stated, data).exog[:, 1].max() == 3

@@ -122,3 +122,46 @@ def test_a_fit_with_ranks_can_be_evaluated_and_raked():
 def test_the_outer_groups_hold_what_is_beyond_the_cohort(wilms, term):
     fitted, ends = logistic(term, wilms), wilms["age"].agg(["min", "max"]).to_numpy()
     assert_allclose(*(fitted.predict(pd.DataFrame({"age": ends + more})) for more in (0, [-5, 5])))
+
+
+@pytest.mark.parametrize("name", ["Cox", "conditional", "sieve Cox", "imputed Cox"])
+def test_a_fit_with_group_means_is_evaluated_on_its_own_frame(name):
+    data = cohort().assign(own=cohort()["age"] - cohort().groupby("sex")["age"].transform("mean"))
+    options = {"cv": 3, "rng": 1} if name == "Cox" else {}
+    tables = (
+        tp.evaluate(fit(name, f"x + {term}", data), times=1, **options).to_frame()
+        for term in ("I(age - age.groupby(sex).transform('mean'))", "own")
+    )
+    assert_allclose(*tables, rtol=1e-5)
+
+
+@pytest.mark.parametrize("term", ["as.numeric(dose)", "I(grade >= 'medium')", "I(grade.cat.codes)"])
+def test_new_rows_take_the_fitted_categories_however_they_are_stored(wilms, term):
+    grades = pd.Categorical.from_codes(
+        wilms["stage"].clip(upper=3) - 1, ["low", "medium", "high"], True
+    )
+    data = wilms.assign(dose=pd.Categorical(10 * wilms["stage"]), grade=grades)
+    fitted, rows = logistic(term, data), data[data["stage"] == 4].head(3)
+    plain = rows.astype({"dose": int, "grade": str})
+    for new in (rows, plain, plain.astype({"dose": "category", "grade": "category"})):
+        assert_allclose(fitted.predict(new), fitted.predict()[rows.index])
+
+
+def capped(values):
+    values[values > 5] = 5
+    return values
+
+
+def test_a_function_that_writes_into_its_argument_changes_nothing_else(wilms):
+    data = wilms.copy()
+    fitted = logistic("capped(age) + I(age**2)", data)
+    assert_allclose(fitted.params, logistic("pmin(age, 5) + I(age**2)", wilms).params)
+    fitted.predict(data)
+    pd.testing.assert_frame_equal(data, wilms)
+
+
+def test_a_constant_that_is_edited_later_changes_no_prediction(wilms):
+    scores = {1: 0, 2: 1, 3: 1, 4: 3}
+    fitted = tp.CoxPH.from_formula("Surv(time, event) ~ stage.map(scores)", wilms).fit()
+    scores[4] = 50
+    assert_allclose(fitted.predict(wilms), fitted.predict())

@@ -26,6 +26,7 @@ def test_every_model(name, terms):
     else:
         assert_allclose(raw.params.iloc[last], centred.params.iloc[last], rtol=0, atol=0.01 * error)
         assert_allclose(raw.bse.iloc[last], error, rtol=0.005)
+        assert_allclose(raw.params["x"], centred.params["x"], rtol=0.001)
 
 
 @TERMS

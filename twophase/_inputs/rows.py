@@ -84,9 +84,16 @@ class Rows:
 def _tidied(column: pd.Series) -> pd.Series:
     if column.dtype == bool or column.dtype.kind in "mM":
         return column
-    groups = as_groups(column, allow_missing=True)
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        values = pd.Categorical.from_codes(groups.codes, groups.labels, column.dtype.ordered)
+    if isinstance(
+        column.dtype, pd.CategoricalDtype
+    ):  # unused levels keep their places in the order
+        declared = pd.Categorical.from_codes(
+            np.arange(len(column.cat.categories)), dtype=column.dtype
+        )
+        levels = as_groups(pd.Series(declared, name=column.name), allow_missing=True)
+        codes = np.append(levels.codes, -1)[column.cat.codes]
+        values = pd.Categorical.from_codes(codes, levels.labels, column.dtype.ordered)
     else:
+        groups = as_groups(column, allow_missing=True)
         values = pd.Index(groups.labels).array.take(groups.codes, allow_fill=True)
     return pd.Series(values, index=column.index, name=column.name, copy=False)

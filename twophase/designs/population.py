@@ -2,28 +2,45 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.formulas.memory import ASK_FOR_NUMBERS, Population, Represented, reads_alike
+from twophase._inputs.columns import Column
+from twophase._inputs.formulas.categories import Category
+from twophase._inputs.formulas.factors import evaluate_factors
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.memory import (
+    ASK_FOR_NUMBERS,
+    OwnRows,
+    Population,
+    Represented,
+    reads_alike,
+)
+from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._support.warnings import TwoPhaseWarning
 from twophase.designs.base import Design
 from twophase.designs.chance import BEYOND_CHANCE
 
+Built = TypeVar("Built")
 _STEPS = 32  # the points at which two distributions are compared
 _MOST_UNREACHED = 0.1  # so that a quantile is of the cohort to within that share at worst
 _WHOLE, _WEIGHTED = "the whole cohort", "the sample's weights"
-FITTED = "the fitted distribution"
 
 
-def population_of(data: pd.DataFrame, design: Design | None) -> Population:
+def population_of(
+    data: pd.DataFrame, design: Design | None, id: Column | None = None
+) -> Population:
     """Return the cohort that a frame and its design describe."""
-    return Population() if design is None else SampledCohort(data, design)
+    return Population(id=id) if design is None else SampledCohort(data, design)
 
 
 class SampledCohort(Population):
@@ -78,10 +95,23 @@ class SampledCohort(Population):
         return Represented(every, source=self.source)
 
     def weighted(self, rows: Rows, names: Collection[str]) -> Represented:
-        """Return every sampled subject's rows, whatever ``subset=`` keeps, with their weights."""
+        """Return the measured rows with their weights."""
+        return self.analysed(self.measured(rows, names), names)
+
+    def measured(self, rows: Rows, names: Collection[str]) -> Rows:
+        """Return every sampled subject's rows, whatever ``subset=`` keeps."""
         positions, numbers, _ = self._located
         sampled = Rows(rows.data, positions[self.design.is_sampled[numbers]])
-        return self.analysed(sampled if reads_alike(rows, sampled, names) else rows, names)
+        return sampled if reads_alike(rows, sampled, names) else rows
+
+    def subjects(self, data: pd.DataFrame) -> Ints | None:
+        """Return the number in the design of each row's subject, unless each has one row."""
+        positions, numbers, _ = self._located
+        if np.bincount(numbers).max() == 1:
+            return None
+        subjects = np.full(len(data), -1)
+        subjects[positions] = numbers
+        return subjects
 
     def analysed(self, rows: Rows, names: Collection[str]) -> Represented:
         """Return some sampled rows with their weights."""
@@ -125,8 +155,9 @@ class ModelledCohort(Population):
         expensive: Collection[str],
         is_complete: bool,
         fitted: Callable[[], Represented],
+        id: Column | None = None,
     ) -> None:
-        super().__init__(_WHOLE)
+        super().__init__(_WHOLE, id)
         self.sample = None if design is None else SampledCohort(data, design)
         self.expensive, self.is_complete, self.fitted = set(expensive), is_complete, cache(fitted)
 
@@ -146,3 +177,34 @@ class ModelledCohort(Population):
         if not self.expensive.isdisjoint(names):
             raise ValueError(f"it cannot be computed for the whole cohort. {ASK_FOR_NUMBERS}")
         return Represented(rows)
+
+
+def told_apart(formula: Formula, terms: Terms, rows: Rows, expensive: Collection[str]) -> Formula:
+    """Add to a formula, as they stand, the expensive columns whose values its terms put in groups.
+
+    A model of groups alone would be a poor guide to the distribution within them.
+    """
+    added = []
+    for name in formula.columns_of(formula.parsed.factors):
+        if name in expensive and rows.numbers(name) is not None:
+            own = [factor for factor in formula.parsed.factors if name in factor.values]
+            found = evaluate_factors(
+                terms.formula, rows, terms.states, None, True, terms.levels, own
+            )
+            values = [f.groups.codes if isinstance(f, Category) else f for f in found.values()]
+            if np.unique(np.vstack(values), axis=1).shape[1] < rows.cleaned(name).nunique():
+                added.append(f"`{name}`")
+    return replace(formula, text=" + ".join([formula.text, *added]))
+
+
+def first_model(build: Callable[..., Built], formula: Formula) -> Built:
+    """Make a first model of the whole cohort, whose statistics are those of the measured subjects.
+
+    It is of the ``subset=`` if the other rows cannot be modelled. The second model gives any warnings.
+    """
+    formula = replace(formula, population=OwnRows())
+    with warnings.catch_warnings(action="ignore", category=TwoPhaseWarning):
+        try:
+            return build(formula, subset=None)
+        except ValueError:
+            return build(formula)

@@ -80,7 +80,7 @@ class PublishedModel:
             values = as_numbers(
                 formula.series(formula.parsed.terms[0][0], rows), allow_missing=True
             )
-            lacking = np.logical_or.reduce(list(rows.missing(formula.required()).values()))
+            lacking = np.logical_or.reduce(list(formula.missing(rows).values()))
             eta += coefficient * np.where(lacking, np.nan, values)
         return eta
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Column, Groups, as_indicator
+from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects, retyped_ids
@@ -160,8 +161,9 @@ class Sample(Stored):
         )
         return replace(kept, notes=[*self.notes, warn(MissingDataWarning, message)]), ~lacking
 
-    def complete_rows(self, data: pd.DataFrame, required: list[str]) -> tuple[Sample, Rows]:
-        """Apply ``complete`` to the named columns of a frame, and return its rows for reading."""
+    def complete_rows(self, data: pd.DataFrame, formula: Formula) -> tuple[Sample, Rows]:
+        """Apply ``complete`` to a formula's columns, and return the frame's rows for reading."""
+        required = formula.required()
         for name in required:
             if self.design is not None and self.design.cohort.marks_draw(name):
                 raise ValueError(
@@ -170,7 +172,7 @@ class Sample(Stored):
                     "and that flag each in its own place."
                 )
         rows = Rows(data, self.rows)
-        sample, kept = self.complete(rows.missing(required))
+        sample, kept = self.complete(formula.missing(rows))
         return sample._report_hidden_failures(data, required), rows.keep(kept)
 
     def _report_hidden_failures(self, data: pd.DataFrame, required: list[str]) -> Sample:

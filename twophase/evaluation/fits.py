@@ -67,7 +67,7 @@ def is_survival(results: Any) -> bool:
 
 def covariates_of(results: Any, frame: pd.DataFrame, rows: Ints) -> Covariates:
     """Return a fit's covariates for some complete rows; a spline is held at its edges."""
-    profiles = results.profiles(frame.iloc[rows], extrapolate=True)
+    profiles = results.profiles(frame, extrapolate=True, among=rows)
     if len(profiles.complete) < len(rows):
         raise ValueError(
             f"The model cannot predict for {counted(len(rows) - len(profiles.complete), 'row')} "
@@ -244,8 +244,8 @@ def read_fit(
         sample = Sample.select(frame, design, id=id, subset=subset, several_rows=formula.has_entry)
         if data is None and design is None:
             sample = _own_rows(model, sample)
-        sample, rows = sample.complete_rows(frame, formula.required())
-        formula = formula.about(population_of(frame, design))
+        sample, rows = sample.complete_rows(frame, formula)
+        formula = formula.about(population_of(frame, design, id))
         if data is not None and design is None:
             refuse_own_sample(model, rows, len(sample.present))
         outcome = formula.follow_up(rows) if survival else as_indicator(formula.response(rows))
@@ -256,7 +256,7 @@ def read_fit(
     )
     censoring_formula = read_censoring(censoring, frame)
     if censoring_formula is not None:
-        for name in Rows(frame, sample.rows).missing(censoring_formula.required()):
+        for name in censoring_formula.missing(Rows(frame, sample.rows)):
             raise ValueError(f"censoring uses {name!r}, which is missing in some analysed rows.")
     study = with_period(study, start, censoring_formula, frame)
     if results.withheld.any() or not results.converged:
@@ -283,7 +283,7 @@ def _own_design(model: Any) -> Design | None:
 def _own_rows(model: Any, sample: Sample) -> Sample:
     """Keep the rows that a model with no design analysed, and refuse if some were not measured."""
     sample = sample.keep(np.isin(sample.rows, model.sample.rows))
-    if Rows(model.frame, sample.rows).missing(model.terms.formula.required()):
+    if model.terms.formula.missing(Rows(model.frame, sample.rows)):
         raise ValueError(
             "Only some subjects were measured, and the measures need the weights that make them "
             "stand for the cohort. Fit the model with design=."

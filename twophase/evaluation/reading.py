@@ -64,7 +64,7 @@ def read_study(
         if (flags := is_missing(column)).any():
             missing[str(column.name)] = flags | missing.get(str(column.name), False)
     formula = read_censoring(censoring, data)
-    missing |= rows.missing(formula.required()) if formula else {}
+    missing |= formula.missing(rows) if formula else {}
     sample, kept = sample.complete(missing)
     series = [column[kept] for column in series] if missing else series
     own = dict(zip(roles, series, strict=False))

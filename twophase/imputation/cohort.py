@@ -118,7 +118,7 @@ def read_cohort(
         options = options | {"subset": np.isin(np.arange(len(data)), positions)}
         filled = filled.assign(**{n: filled[n].where(subjects.of_row >= 0) for n in names})
     formula = formula.about(
-        ModelledCohort(data, design, names, is_complete, partial(fitted, formula))
+        ModelledCohort(data, design, names, is_complete, partial(fitted, formula), id)
     )
     template = model.from_formula(formula, filled, None, **options | {"id": id})
     sample = template.sample
@@ -207,8 +207,8 @@ def outcome_columns(formula: Formula) -> list[str]:
 
 def _refuse_missing(formula: Formula, rows: Rows, imputed: list[str], has_visits: bool) -> None:
     """Refuse gaps in the cheap columns, other than a missed visit."""
-    names = [n for n in formula.required() if n not in imputed and has_column(rows.data, n)]
-    lacking = rows.missing(names)
+    absent = [name for name in formula.columns if not has_column(rows.data, name)]
+    lacking = formula.missing(rows, without=[*imputed, *absent])
     if has_visits and not formula.has_entry:
         missed = [lacking.pop(name) for name in outcome_columns(formula) if name in lacking]
         seen = ~np.logical_or.reduce(missed) if missed else True

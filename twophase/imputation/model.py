@@ -13,7 +13,6 @@ import pandas as pd
 
 from twophase._inputs.columns import as_list
 from twophase._inputs.formulas.formula import Formula
-from twophase._inputs.formulas.memory import OwnRows, Represented
 from twophase._numerics.arrays import Floats
 from twophase._support.messages import check_choice, some
 from twophase._support.parallel import Seed, check_replicates, draw_entropy, run_replicates
@@ -26,7 +25,7 @@ from twophase.imputation.checks import (
     with_curves,
 )
 from twophase.imputation.cohort import read_cohort
-from twophase.imputation.distribution import completed_cohort
+from twophase.imputation.distribution import fitted_distribution
 from twophase.imputation.joint import Joint
 from twophase.imputation.markers import Markers, choose_scale
 from twophase.imputation.pooling import Pooled
@@ -117,12 +116,9 @@ class MultipleImputation(Model):
             raise ValueError("impute must give a formula, such as 'x ~ z', for each variable.")
         settings: dict[str, Any] = {"detection_limit": detection_limit, "below_limit": below_limit}
         settings |= {"cheap": as_list(cheap), "independent": as_list(independent)}
-
-        def fitted(own: Formula) -> Represented:
-            given = {"model": model, "impute": formulas, **settings, **options}
-            first = MultipleImputation(own.about(OwnRows()), data, design, **given)
-            return completed_cohort(first.cohort, first.joint, data)
-
+        given = {"data": data, "design": design, "model": model, "impute": formulas}
+        build = partial(MultipleImputation, **given, **settings, **options)
+        fitted = partial(fitted_distribution, build, data)
         self.cohort = cohort = read_cohort(
             model, formula, data, design, formulas, settings, options, fitted
         )

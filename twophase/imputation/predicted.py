@@ -70,7 +70,7 @@ def predict(formula: Formula, cohort: CohortRows, categories: set[str]) -> Predi
             f"impute needs one expensive column left of the ~, as in 'x ~ z + w'; got {formula.text!r}."
         )
     name = names[0]
-    for predictor, lacking in rows.missing(formula.required(response=False)).items():
+    for predictor, lacking in formula.missing(rows, response=False).items():
         raise ValueError(
             f"{predictor!r} is missing in {counted(lacking.sum(), 'row')} "
             f"({some(rows.index[lacking])}). What predicts {name!r} must be known for the whole cohort."

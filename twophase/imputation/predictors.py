@@ -173,7 +173,7 @@ def _named_variables(outcome: CandidateLikelihood, impute: Sequence[Formula]) ->
         if not all(
             len(term) == 1 and term[0].text in outcome.covariates for term in formula.parsed.terms
         ):
-            refuse_gaps(rows.missing(formula.required(response=False)), rows)
+            refuse_gaps(formula.missing(rows, response=False), rows)
             variables += _variables_of(outcome, formula, rows)
     return [variable for variable in variables if variable.name not in outcome.covariates]
 

@@ -176,7 +176,7 @@ def _on_everyone(model: Any, cohort: CohortRows, filled: Any) -> Model:
     """Return the model as if everyone had been measured."""
     design, subjects = cohort.design, cohort.subjects
     rows = Rows(filled, cohort.rows.positions)
-    for name, lacking in rows.missing(model.terms.formula.required()).items():
+    for name, lacking in model.terms.formula.missing(rows).items():
         unknown = np.bincount(subjects, ~lacking) == 0
         if unknown.any():
             raise ValueError(

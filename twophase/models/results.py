@@ -16,7 +16,7 @@ from statsmodels.base.wrapper import populate_wrapper
 from twophase._inputs.columns import Groups, check_frame
 from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.degrees import Degrees
 from twophase._support.messages import check_alpha
 from twophase._support.report import Contents, FrameReport, Report
@@ -205,22 +205,30 @@ class Results(Stored, WaldTests):
             )
         return max(statistic, 0.0), float(stats.chi2.sf(statistic, degrees)), degrees
 
-    def profiles(self, newdata: Any, *, extrapolate: bool = False) -> Profiles:
-        """Read rows to predict for: a frame, a mapping, one row as a Series, or an array."""
+    def profiles(
+        self, newdata: Any, *, extrapolate: bool = False, among: Ints | None = None
+    ) -> Profiles:
+        """Read rows to predict for: a frame, a mapping, one row as a Series, or an array.
+
+        ``among`` gives the positions of the rows to read, if not all.
+        """
         terms = self.model.terms
         frame = self._as_frame(newdata)
         check_frame(frame, "newdata")
         known = self._strata()
         effects = self.model.param_names[: self._effect_count()]
-        names = effects if terms is None else terms.formula.required(response=False)
         extras = ["strata"] * (known is not None) + ["offset"] * self._has_offset()
-        rows = Rows(frame)
-        lacking = rows.missing([*names, *extras] if terms is None else names)
+        rows = Rows(frame, among)
+        lacking = (
+            rows.missing([*effects, *extras])
+            if terms is None
+            else terms.formula.missing(rows, response=False)
+        )
         if lacking:
             rows = rows.keep(~np.logical_or.reduce(list(lacking.values())))
         if terms is not None:
             return Profiles(frame, rows.positions, self._new_covariates(rows, extrapolate))
-        covariates = array_covariates(rows, names, self._has_offset(), known)
+        covariates = array_covariates(rows, effects, self._has_offset(), known)
         return Profiles(frame, rows.positions, covariates)
 
     def _new_covariates(self, rows: Rows, extrapolate: bool) -> Covariates:

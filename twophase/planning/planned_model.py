@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from twophase._inputs.columns import Column, check_frame, get_column
 from twophase._inputs.formulas.expression import Expression
 from twophase._inputs.formulas.formula import Formula, parse_for, surv_arguments
 from twophase._inputs.formulas.parsing import Term
+from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.subjects import Subjects, column_name
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import some
@@ -61,8 +63,10 @@ class PlannedModel(ABC):
             )
         trial = self.data.assign(**{name: self.subjects.expand(self._trial_marker(), np.nan, name)})
         self.formula = Formula.read(formula, trial, known=("within", "between"))
-        self.working_formula = _without_marker(self.formula, name)
-        self.rows: Ints = np.sort(self.build(trial).sample.rows)
+        _check_marker(self.formula, name)
+        built = self.build(trial)
+        self.working_formula = _without_marker(self.formula, name, built.terms)
+        self.rows: Ints = np.sort(built.sample.rows)
         if len(self.rows) < len(data):
             self.data = self.data.take(self.rows)
             self.subjects = Subjects.read(self.data, id)
@@ -125,7 +129,11 @@ class PlannedModel(ABC):
     @cached_property
     def matched_formula(self) -> Formula:
         """The formula without ``strata()``, for sets that are matched on the strata."""
-        terms = [term for term in self.formula.parsed.terms if not term[0].is_call_of("strata")]
+        terms = [
+            tuple(replace(f, text=re.sub(r"^strata\(", "interaction(", f.text)) for f in term)
+            for term in self.formula.parsed.terms
+            if not all(factor.is_call_of("strata") for factor in term)
+        ]
         return self.formula if self.strata is None else _with_terms(self.formula, terms)
 
     @property
@@ -293,9 +301,8 @@ def _as_column(data: pd.DataFrame, spec: Column | None, role: str) -> tuple[pd.D
     return data.assign(**{f"_{role}": get_column(data, spec, role)}), f"_{role}"
 
 
-def _without_marker(formula: Formula, name: str) -> Formula:
-    parsed = formula.parsed
-    factors = [factor for factor in parsed.factors if name in factor.values]
+def _check_marker(formula: Formula, name: str) -> None:
+    factors = [factor for factor in formula.parsed.factors if name in factor.values]
     if not factors:
         raise ValueError(f"The formula {formula.text!r} does not have the marker, {name!r}.")
     transformed = [factor.text for factor in factors if not factor.is_name]
@@ -304,7 +311,18 @@ def _without_marker(formula: Formula, name: str) -> Formula:
             f"Write the marker bare, and not as {transformed[0]}: describe it on the scale on "
             "which it enters the model, or as 0/1 with prevalence=."
         )
-    return _with_terms(formula, [term for term in parsed.terms if not {*term} & {*factors}])
+
+
+def _without_marker(formula: Formula, name: str, learnt: Terms) -> Formula:
+    """Return the formula without the marker's terms, or those that strata absorb."""
+    blocks = [{text for text, _ in block} for block in learnt.blocks]
+
+    def is_kept(term: Term) -> bool:
+        is_special = any(f.is_call_of("strata") or f.is_call_of("offset") for f in term)
+        has_columns = not learnt.absorbed or {factor.text for factor in term} in blocks
+        return (is_special or has_columns) and not any(name in factor.values for factor in term)
+
+    return _with_terms(formula, list(filter(is_kept, formula.parsed.terms)))
 
 
 def _with_terms(formula: Formula, terms: list[Term]) -> Formula:

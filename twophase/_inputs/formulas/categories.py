@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,13 +12,14 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Groups, as_groups, as_numbers, cross, label_key
-from twophase._inputs.formulas.memory import Memory, Transform
+from twophase._inputs.formulas.memory import Memory, Transform, finite_values
 from twophase._inputs.formulas.operators import number
 from twophase._inputs.formulas.statistics import quantiles
 from twophase._numerics.arrays import Ints
 from twophase._support.messages import check_count, counted, some
 
 _MAX_BINS = 100_000
+_SORTED = "sorted"  # marks a column whose levels were put in order here, and not by the user
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,26 @@ def known_groups(groups: Groups, known: Groups) -> Groups:
             f"it knows {known.describe(np.ones(len(known), dtype=bool))}."
         )
     return Groups(numbers[groups.codes], known.labels, known.names)
+
+
+def kind_of(column: pd.Series) -> dict[str, Any] | None:
+    """Describe a column's categories, if it has any, for ``as_fitted``."""
+    if column.dtype != "category":
+        return {} if column.dtype == np.float64 else None
+    return {"levels": list(column.cat.categories), "ordered": bool(column.cat.ordered)}
+
+
+def as_fitted(column: pd.Series, kind: dict[str, Any] | None) -> pd.Series:
+    """Give new rows' column the categories of the fitted one, or its numbers."""
+    if kind is None or kind == kind_of(column):
+        return column
+    if not kind:
+        return column.astype(np.float64) if column.dtype == "category" else column
+    groups = groups_of(column)
+    known = known_groups(groups, Groups(groups.codes[:0], kind["levels"], groups.names))
+    codes = np.where(groups.codes < 0, -1, known.codes)
+    values = pd.Categorical.from_codes(codes, kind["levels"], kind["ordered"])
+    return pd.Series(values, name=column.name)
 
 
 def groups_of(values: Any) -> Groups:
@@ -87,7 +109,26 @@ def factor(x: Any, levels: Any = None, labels: Any = None, ordered: bool = False
             raise ValueError(f"it needs a label for each of {some(names)}")
         names = np.ravel(np.array(labels, object)).tolist()
     column = _as_column(codes, names, x)
-    return column.cat.as_ordered() if ordered else column
+    column = column.cat.as_ordered() if ordered else column
+    if levels is None:
+        column.attrs[_SORTED] = not _is_categorical(x) or _categorical(x).attrs.get(_SORTED)
+    return column
+
+
+def _cohorts_levels(memory: Memory) -> list[Any]:
+    """Return the levels of a transform's argument in their order, used or not, as R numbers them."""
+    if "levels" not in memory.state:
+        column = _categorical(memory.column)
+        levels = list(column.cat.categories)
+        if column.attrs.get(_SORTED) and all(isinstance(level, str) for level in levels):
+            by_letters = sorted(levels, key=lambda level: re.sub(r"[\W_]", "", level.casefold()))
+            if levels != by_letters or levels != sorted(levels, key=str.casefold):
+                raise ValueError(
+                    f"the order of {some(levels)} depends on the computer's language in R. State it, "
+                    "as factor(x, levels=c(...))"
+                )
+        memory.state["levels"] = levels
+    return list(memory.state["levels"])
 
 
 def remembered_factor(
@@ -95,7 +136,7 @@ def remembered_factor(
 ) -> pd.Series:
     """Return ``factor``, whose labels go with the same levels in new rows."""
     if levels is None and labels is not None:
-        levels = memory.state.setdefault("levels", groups_of(x).labels)
+        levels = _cohorts_levels(memory)
     return factor(x, levels, labels, ordered)
 
 
@@ -113,8 +154,9 @@ def category(values: Any, contrast: Any = None, levels: Any = None, **others: An
 def relevel(memory: Memory, x: Any, ref: Any) -> pd.Series:
     """Put one level first. As in R, a number is the level's place, from 1, and text its label."""
     column = _categorical(x)
-    levels, state = list(column.cat.categories), memory.state
+    state = memory.state
     if not state:
+        levels = list(column.cat.categories) if isinstance(ref, str) else _cohorts_levels(memory)
         places = _places(levels, [ref])
         named = np.flatnonzero(places == 0)
         if not isinstance(ref, str):
@@ -125,25 +167,30 @@ def relevel(memory: Memory, x: Any, ref: Any) -> pd.Series:
                     "a label. Put the label in quotes"
                 )
             named = np.array([place])
-        if not len(named) or not (column.cat.codes == named[0]).any():
+        if not len(named) or levels[named[0]] not in set(column.unique()):
             raise ValueError(f"no row has the level {ref!r}; there are {some(column.unique())}")
         state["reference"] = levels[named[0]]
+    levels = list(column.cat.categories)
     first = [level for level in levels if level == state["reference"]]
     return column.cat.reorder_categories(first + [own for own in levels if own not in first])
 
 
 def _categorical(x: Any) -> pd.Series:
-    is_categorical = isinstance(getattr(x, "dtype", None), pd.CategoricalDtype)
-    return pd.Series(x) if is_categorical else factor(x)
+    x = pd.Series(x) if isinstance(x, pd.Categorical) else x
+    return x if _is_categorical(x) else factor(x)
+
+
+def _is_categorical(x: Any) -> bool:
+    return isinstance(x, (pd.Series, pd.Categorical)) and x.dtype == "category"
 
 
 def as_numeric(memory: Memory, x: Any) -> Any:
     """Return numbers; as in R, those of a categorical column are its levels' places, from 1."""
-    if not isinstance(x, Category) and getattr(x, "dtype", None) != "category":
+    if not (isinstance(x, Category) or _is_categorical(x)):
         return as_numbers(pd.Series(number(x)), allow_missing=True)
     column = _categorical(x)
     own = Groups(column.cat.codes.to_numpy(np.intp), list(column.cat.categories), ["the level"])
-    known = Groups(own.codes[:0], memory.state.setdefault("levels", own.labels), own.names)
+    known = Groups(own.codes[:0], _cohorts_levels(memory), own.names)
     return np.where(own.codes < 0, np.nan, known_groups(own, known).codes + 1.0)
 
 
@@ -181,7 +228,7 @@ def cut(
     is_count = np.size(breaks) == 1
     if not state:
         if is_count:
-            known = memory.cohort(False)[0]
+            known = finite_values(memory.column, None)[0]
             breaks = np.linspace(known.min(), known.max(), _bins(breaks) + 1)
             breaks[[0, -1]] += np.ptp(known) * np.array([-1e-3, 1e-3])
         state["edges"] = np.sort(np.asarray(breaks, dtype=np.float64))
@@ -232,7 +279,7 @@ def _pandas_cut(memory: Memory, x: Any, bins: Any, right: bool = True, **options
     if not np.isscalar(bins):
         return pd.cut(x, bins, right, **options)
     if not memory.state:
-        known = memory.cohort(False)[0]
+        known = finite_values(memory.column, None)[0]
         memory.state["edges"] = pd.cut(known, _bins(bins), right, retbins=True)[1]
     edges = memory.state["edges"]
     inside = np.nextafter(edges[[0, -1]], edges[[-1, 0]])
@@ -243,7 +290,7 @@ def _pandas_qcut(memory: Memory, x: Any, q: Any, labels: Any = None, **options: 
     """Return ``pd.qcut`` at the cohort's quantiles. The outer groups hold what is beyond it."""
     shares = np.linspace(0, 1, _bins(q) + 1) if np.isscalar(q) else np.asarray(q)
     if not memory.state:
-        values, weights = memory.cohort(True)
+        values, weights = memory.distribution
         if weights is None:  # pandas rounds its quantiles in its own way
             edges = pd.qcut(values, q, retbins=True, duplicates=options.get("duplicates", "raise"))[
                 1

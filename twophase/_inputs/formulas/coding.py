@@ -42,7 +42,7 @@ def code(text: str, factor: Category, reduced: bool) -> tuple[Floats, list[str]]
             pattern = contrast.get_factor_format(levels, reduced_rank=reduced)
             return frame.to_numpy(float), [pattern.format(name="", field=c) for c in frame.columns]
         coded = code_contrast_matrix(not reduced, levels, contrast, default=patsy.Treatment)
-    except (patsy.PatsyError, LookupError, TypeError, ValueError) as error:
+    except (patsy.PatsyError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"Cannot code {text}, whose levels are {levels}: {error}") from error
     if reduced and levels[0] is False and not (text.startswith("C(") or uses_patsy()):
         return coded.matrix, [""]

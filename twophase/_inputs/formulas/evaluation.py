@@ -7,37 +7,35 @@ rank does, is computed on the cohort and refuses any other rows.
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.formulas.categories import OF_PANDAS, Category
+from twophase._inputs.formulas import probes
+from twophase._inputs.formulas.categories import OF_PANDAS, Category, as_fitted, kind_of
 from twophase._inputs.formulas.expression import Call, Expression, Piece
 from twophase._inputs.formulas.functions import ROW_WISE
 from twophase._inputs.formulas.memory import (
     ASK_FOR_NUMBERS,
     Memory,
+    OwnRows,
     Population,
     Represented,
     State,
     Transform,
-    finite_values,
 )
 from twophase._inputs.formulas.operators import OPERATORS
+from twophase._inputs.formulas.probes import FAILURES, Columns, Run, columns_of
 from twophase._inputs.formulas.statistics import with_weights
 from twophase._inputs.rows import Rows
-from twophase._numerics.arrays import Floats, Ints
+from twophase._numerics.arrays import Floats
 
-Columns = dict[str, pd.Series]
-FAILURES = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _ROW_WISE = frozenset(map(id, ROW_WISE.values()))
-_PROBE_ROWS = 25
 _OTHER_ROWS = (
     "its value in a row depends on the other rows, so it means something else in new ones. Make it "
     "a column of the data, or use scale(), cut(), pd.qcut() or C(), which remember the fitted rows"
@@ -64,52 +62,72 @@ class Evaluation:
     state: State
     supplied: Collection[str] = ()
     extrapolate: bool = False
-    _population: Population | None = None  # given while learning
-    _needs_test: bool = False
+    _population: Population | None = field(default=None, init=False)  # given while learning
+    _dependent: list[Run] = field(default_factory=list, init=False)
 
     def learn(self, population: Population) -> Any:
         """Evaluate for the first time, and fill the state."""
-        self._population, self._needs_test = population, not self.expression.program.is_plain
-        self.state["tested"] = True
-        columns = self._columns(self.rows, self.names)
-        values = self._run(columns)
+        columns = columns_of(self.rows, self.names)
+        self.state.update(tested=True, kinds={n: kind_of(own) for n, own in columns.items()})
+        self._population, failure = population, None
+        try:
+            values = self._run(columns)
+        except FAILURES as error:  # perhaps because the sample's ranks met the cohort's cut points
+            failure = error
         self._population = None
-        if not (self._needs_test and self._depends_on_other_rows(columns)):
-            return values
-        whole = self._whole(population, self.names, self.expression.functions)
-        if whole is None:
-            if _changes_with_weights(lambda some: _comparable(self._run(some)), columns):
+        if not (failure or self._dependent or self.expression.program.is_plain):
+            self._test(Evaluation._run, columns)
+        if self._dependent and not isinstance(population, OwnRows):
+            whole = self._whole(population, self.names, self.expression.functions)
+            if whole is not None:
+                self.state.clear()
+                return self._among(whole.rows, replace(self, rows=whole.rows).learn(OwnRows()))
+            if any(probes.changes_with_weights(run, columns) for run in self._dependent):
                 raise ValueError(
                     "its value in a row depends on the other rows, and the sample is not like the "
                     f"cohort. {ASK_FOR_NUMBERS}"
                 )
-        elif len(whole.rows) > len(self.rows):
-            self.state.clear()
-            return _take(replace(self, rows=whole.rows).learn(population), self._among(whole.rows))
-        self.state["rows"], self.state["digest"] = self.rows.positions, _digest(columns)
+        if failure:
+            raise failure
+        if self._dependent:
+            self.state["rows"], self.state["digest"] = self.rows.positions, probes.digest(columns)
         return values
 
     def repeat(self) -> Any:
         """Evaluate with what was learnt."""
-        columns = self._columns(self.rows, self.names)
-        if "rows" not in self.state or _digest(columns) == self.state["digest"]:
+        columns = self._as_fitted(self.rows)
+        if "rows" not in self.state or probes.digest(columns) == self.state["digest"]:
             values = self._run(columns)
-            if not self.state["tested"] and self._depends_on_other_rows(_with_company(columns)):
+            if not self.state["tested"] and self._test(
+                Evaluation._run, probes.with_company(columns)
+            ):
                 raise ValueError(_OTHER_ROWS)
             return values
-        fitted, data = self.state["rows"], self.rows.data
-        if fitted.max() < len(data) and np.isin(self.rows.positions, fitted).all():
-            columns = self._columns(Rows(data, fitted), self.names)
-            if _digest(columns) == self.state["digest"]:
-                return _take(self._run(columns), self._among(Rows(data, fitted)))
+        positions, data = self.state["rows"], self.rows.data
+        if positions.max() < len(data) and np.isin(self.rows.positions, positions).all():
+            fitted = Rows(data, positions)
+            columns = self._as_fitted(fitted)
+            if probes.digest(columns) == self.state["digest"]:
+                return self._among(fitted, self._run(columns))
         raise ValueError(_OTHER_ROWS)
 
-    def _among(self, rows: Rows) -> Ints:
-        return pd.Index(rows.positions).get_indexer(self.rows.positions)
+    def _as_fitted(self, rows: Rows) -> Columns:
+        columns, kinds = columns_of(rows, self.names), self.state["kinds"]
+        return {name: as_fitted(own, kinds.get(name)) for name, own in columns.items()}
 
-    @staticmethod
-    def _columns(rows: Rows, names: Collection[str]) -> Columns:
-        return {name: _by_position(rows.cleaned(name)) for name in names}
+    def _among(self, rows: Rows, values: Any) -> Any:
+        """Pick the analysed rows' values from those of more ``rows``."""
+        places = pd.Index(rows.positions).get_indexer(self.rows.positions)
+        if isinstance(values, Category):
+            return replace(values, groups=values.groups.take(places))
+        return values.take(places, axis=0)
+
+    def _test(self, method: Any, columns: Columns) -> bool:
+        """Say whether a method's result depends on other rows, and keep it if so."""
+        alone = self.functions | dict.fromkeys(self.supplied, np.asarray)
+        run = partial(method, replace(self, functions=alone, extrapolate=True))
+        self._dependent += [run] * probes.depends_on_other_rows(run, columns)
+        return bool(self._dependent)
 
     def _run(self, columns: Columns) -> Any:
         return self._piece(self.expression.program.body, columns)
@@ -122,187 +140,94 @@ class Evaluation:
         return eval(piece.code, scope | OPERATORS)
 
     def _call(self, call: Call, columns: Columns) -> Any:
-        is_new = self._population is not None and call.number not in self.state
-        state = self.state.setdefault(call.number, {}) if is_new else self.state[call.number]
+        is_new = call.number not in self.state
+        state = self.state.setdefault(call.number, {})
         if "value" in state:
             return state["value"]
         function, args, keywords = self._piece(call.parts, columns)
         if "digest" in state:  # format version 1 knows its rows by the call's result
             with suppress(*FAILURES):
                 values = function(*args, **keywords)
-                if _digest({call.name: pd.Series(values)}) == state["digest"]:
+                if probes.digest({call.name: pd.Series(values)}) == state["digest"]:
                     return values
             raise ValueError(_OTHER_ROWS)
         function = next((own for known, own in OF_PANDAS.items() if known is function), function)
         if isinstance(function, Transform):
-            memory = Memory(state, cache(partial(self._first_argument, call)), self.extrapolate)
+            memory = Memory(state, partial(self._first_argument, call), self.extrapolate)
             return function.function(memory, *args, **keywords)
-        values = function(*args, **keywords)
-        is_row_wise = isinstance(function, np.ufunc) or id(function) in _ROW_WISE
-        if is_new and not is_row_wise and call.values.intersection(self.names):
-            if self._sums_up(call, values, columns):
+        if isinstance(function, np.ufunc) or id(function) in _ROW_WISE:
+            return function(*args, **keywords)
+        values = _on_copies(function, args, keywords)
+        if is_new and self._read_by(call):
+            if probes.sums_up(partial(self._afresh, call=call), columns, values):
                 values = state["value"] = self._of_cohort(call, values, columns)
             else:
-                self._needs_test = True
+                self._test(partial(Evaluation._afresh, call=call), columns)
         return values
 
-    def _afresh(self, call: Call, columns: Columns) -> Any:
-        function, args, keywords = self._piece(call.parts, columns)
-        return function(*args, **keywords)
-
-    def _sums_up(self, call: Call, values: Any, columns: Columns) -> bool:
-        """Say whether a call gives a value, or a few, however many rows there are."""
-        if pd.api.types.is_scalar(values):
-            return True
-        size = len(self.rows)
-        if not isinstance(values, (np.ndarray, pd.Series, pd.Index)) or size in values.shape:
-            return False
-        doubled = _of_rows(columns, np.tile(np.arange(size), 2))
-        return np.shape(self._afresh(call, doubled)) == values.shape
+    def _afresh(self, columns: Columns, call: Call) -> Any:
+        return _on_copies(*self._piece(call.parts, columns))
 
     def _read_by(self, call: Call) -> list[str]:
         return [name for name in self.names if name in call.values]
 
+    def _is_bound(self, called: Collection[str]) -> bool:
+        return any(name in self.supplied for name in called)
+
     def _whole(
         self, population: Population, names: list[str], called: Collection[str]
     ) -> Represented | None:
-        if any(name in self.supplied for name in called):
+        if self._is_bound(called):
             own = population.analysed(self.rows, names)
             return own if own.weights is None else None
         whole = population.whole(self.rows, names)
-        if whole is None or self.expression.handles_missing:
+        if whole is None or self.expression.handles_missing or self.expression.program.guards:
             return whole
         missing = whole.rows.missing(names)
-        if not missing:
-            return whole
-        return replace(whole, rows=whole.rows.keep(~np.logical_or.reduce(list(missing.values()))))
+        return whole.keep(~np.logical_or.reduce(list(missing.values()))) if missing else whole
 
-    def _cohort(self, call: Call, *, weighted: bool) -> Represented | None:
-        """Return the rows that stand for the cohort; those with weights only if ``weighted``."""
+    def _cohort(self, call: Call, *, weighted: bool) -> Represented:
+        """Return the rows that stand for the cohort; unless ``weighted``, they may be a sample."""
         population, names = self._population, self._read_by(call)
         assert population is not None
+        is_bound = self._is_bound(call.functions)
         found = self._whole(population, names, call.functions)
         if found is None and weighted:
-            is_bound = any(name in self.supplied for name in call.functions)
             found = (population.analysed if is_bound else population.weighted)(self.rows, names)
-        if found is not None and found.source:
+        elif found is None:
+            rows = self.rows if is_bound else population.measured(self.rows, names)
+            found = Represented(rows, source="the measured subjects", is_sample=True)
+        if found.source:
             self.state.setdefault("sources", {})[call.number] = found.source
-        return found
+        return found if is_bound else population.once_each(found, names)
 
-    def _first_argument(self, call: Call, weighted: bool) -> tuple[Floats, Floats | None]:
-        cohort = self._cohort(call, weighted=weighted) or Represented(self.rows)
-        _, args, keywords = self._piece(call.parts, self._columns(cohort.rows, self._read_by(call)))
-        return finite_values(args[0] if args else keywords["x"], cohort.weights)
+    def _first_argument(self, call: Call, weighted: bool) -> tuple[Any, Floats | None]:
+        cohort = self._cohort(call, weighted=weighted)
+        _, args, keywords = self._piece(call.parts, columns_of(cohort.rows, self._read_by(call)))
+        return args[0] if args else keywords["x"], cohort.weights
 
     def _of_cohort(self, call: Call, of_rows: Any, columns: Columns) -> Any:
         """Return the cohort's value of a call that gives ``of_rows`` on the analysed rows."""
         can_weigh = with_weights(*self._piece(call.parts, columns)) is not None
-        cohort = self._cohort(call, weighted=can_weigh)
-        if cohort is None:
-            if _changes_with_weights(lambda some: _comparable(self._afresh(call, some)), columns):
-                raise ValueError(
-                    f"the sample is not like the cohort, and {call.text} cannot be computed with "
-                    f"weights. {ASK_FOR_NUMBERS}"
-                )
-            return of_rows
-        columns = self._columns(cohort.rows, self._read_by(call))
+        cohort, run = self._cohort(call, weighted=can_weigh), partial(self._afresh, call=call)
+        columns = columns_of(cohort.rows, self._read_by(call))
+        if cohort.is_sample and probes.changes_with_weights(run, columns):
+            raise ValueError(
+                f"the sample is not like the cohort, and {call.name}() cannot be computed with "
+                f"weights. {ASK_FOR_NUMBERS}"
+            )
         if cohort.weights is None:
-            return of_rows if cohort.rows is self.rows else self._afresh(call, columns)
+            return of_rows if cohort.rows is self.rows else run(columns)
         weighted = with_weights(*self._piece(call.parts, columns))
         assert weighted is not None
         values = weighted(cohort.weights)
         return pd.Series(values, of_rows.index) if isinstance(of_rows, pd.Series) else values
 
-    def _depends_on_other_rows(self, columns: Columns) -> bool:
-        """Say whether a few rows alone get other values than they do among the rest."""
-        alone = replace(self, functions=self.functions | dict.fromkeys(self.supplied, np.asarray))
-        alone.extrapolate = True
-        every = _tried(alone._run, columns)
-        if every is None or len(every) != _size(columns):
-            return False  # its shape is refused later
-        for positions in _probes(columns):
-            some = _tried(alone._run, _of_rows(columns, positions))
-            if some is not None and not _same(some, every[positions]):
-                return True
-        return False
 
+def _on_copies(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Call a function that may write into its arguments, which may be the user's own columns."""
 
-def _tried(run: Callable[[Columns], Any], columns: Columns) -> np.ndarray | None:
-    """Return the values of some rows, or None if they fail, as they then would in a prediction."""
-    try:
-        return _comparable(run(columns))
-    except FAILURES:
-        return None
+    def copied(value: Any) -> Any:
+        return value.copy() if isinstance(value, (pd.Series, np.ndarray)) else value
 
-
-def _probes(columns: Columns) -> Iterator[Ints]:
-    """Yield rows from all over in reverse, and each column's lowest and highest."""
-    size = _size(columns)
-    yield np.arange(1, size)[:: -max(size // _PROBE_ROWS, 1)] if size > 1 else np.arange(size)
-    for column in columns.values():
-        values = column if column.dtype == np.float64 else pd.factorize(column, sort=True)[0]
-        if size > 2:
-            order = np.argpartition(np.asarray(values), [1, size - 2])
-            yield from (order[:2], order[-2:])
-
-
-def _changes_with_weights(run: Callable[[Columns], np.ndarray], columns: Columns) -> bool:
-    """Say whether repeating rows changes a result, as it does a rank and not a maximum."""
-    size, before = _size(columns), run(columns)
-    for positions in _probes(columns):
-        after = run(_of_rows(columns, np.r_[np.arange(size), np.resize(positions, size)]))
-        if not _same(after[: len(before)], before):
-            return True
-    return False
-
-
-def _size(columns: Columns) -> int:
-    return len(next(iter(columns.values())))
-
-
-def _with_company(columns: Columns) -> Columns:
-    """Add to some rows a copy with larger numbers, so that even one row has others to depend on."""
-    more = _of_rows(columns, np.tile(np.arange(_size(columns)), 2))
-    added = np.repeat([0.0, 1.0], _size(columns))
-    return {name: own + added if own.dtype == np.float64 else own for name, own in more.items()}
-
-
-def _by_position(column: pd.Series) -> pd.Series:
-    return pd.Series(column.array, name=column.name, copy=False)
-
-
-def _of_rows(columns: Columns, positions: Ints) -> Columns:
-    """Return some rows as a prediction would read them, with no unused categories."""
-    taken = {name: _by_position(column.take(positions)) for name, column in columns.items()}
-    return {
-        name: column.cat.remove_unused_categories() if column.dtype == "category" else column
-        for name, column in taken.items()
-    }
-
-
-def _take(values: Any, positions: Ints) -> Any:
-    if isinstance(values, Category):
-        return replace(values, groups=values.groups.take(positions))
-    return values.take(positions, axis=0)
-
-
-def _comparable(values: Any) -> np.ndarray:
-    if isinstance(values, Category):
-        values = pd.Index(values.groups.labels, tupleize_cols=False).take(values.groups.codes)
-    return np.atleast_1d(np.asarray(values))
-
-
-def _same(one: np.ndarray, other: np.ndarray) -> bool:
-    if one.shape != other.shape:
-        return False
-    if one.dtype.kind in "biuf" and other.dtype.kind in "biuf":
-        one, other = one.astype(np.float64), other.astype(np.float64)
-        rounding = 1e-9 * np.abs(other[np.isfinite(other)]).max(initial=0.0)
-        return bool(np.allclose(one, other, rtol=0, atol=rounding, equal_nan=True))
-    present = ~pd.isna(one)
-    return bool((present == ~pd.isna(other)).all() and (one[present] == other[present]).all())
-
-
-def _digest(columns: Columns) -> int:
-    hashes = (pd.util.hash_pandas_object(own, index=False).to_numpy() for own in columns.values())
-    return zlib.crc32(np.concatenate(list(hashes)).tobytes())
+    return function(*map(copied, args), **{key: copied(own) for key, own in keywords.items()})

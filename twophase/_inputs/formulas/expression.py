@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from types import CodeType
@@ -48,6 +49,11 @@ class Expression:
         return (self.text,) if self.is_name else tuple(self.program.values.values())
 
     @property
+    def own_values(self) -> tuple[str, ...]:
+        """The names that it reads in a row for that row's value."""
+        return tuple(n for n in self.values if self.is_name or n not in self.program.selectors)
+
+    @property
     def functions(self) -> tuple[str, ...]:
         """The names that it calls. They are apart from values, since a column may be ``center``."""
         return () if self.is_name else tuple(self.program.functions.values())
@@ -72,6 +78,9 @@ class Expression:
     def arguments(self) -> dict[int | str, Expression]:
         """Return the arguments of the outermost call, by position or keyword."""
         return self.program.arguments
+
+
+Guard = tuple[Expression, bool]  # a condition, and the value of it that makes an operand needless
 
 
 @dataclass(frozen=True)
@@ -106,7 +115,11 @@ class Call:
 class Program:
     """An expression's code. ``values`` and ``functions`` give the name behind each identifier.
 
-    ``is_plain`` says that it has only names, constants, operators and calls.
+    Attributes
+    ----------
+    is_plain : whether it has only names, constants, operators and calls.
+    guards : for each name that some rows may do without, the guards of each place where it stands.
+    selectors : the names that only pick rows for a summary, as ``case`` does in ``sd(x[case == 0])``.
     """
 
     body: Piece
@@ -114,6 +127,8 @@ class Program:
     values: dict[str, str]
     functions: dict[str, str]
     is_plain: bool
+    guards: dict[str, list[list[Guard]]]
+    selectors: frozenset[str]
     outermost: str | None
     arguments: dict[int | str, Expression]
 
@@ -162,6 +177,13 @@ def _compile(code: str, r_style: bool) -> Program:
         outermost = _real_name(tree.func.id)
         arguments.update(enumerate(map(as_expression, tree.args)))
         arguments.update({str(k.arg): as_expression(k.value) for k in tree.keywords})
+    places: dict[str, list[list[Guard]]] = {}
+    selecting: dict[str, list[bool]] = {}
+    for name, conditions, selects in _places(tree, [], False):
+        places.setdefault(name, []).append([(as_expression(c), value) for c, value in conditions])
+        selecting.setdefault(name, []).append(selects)
+    guards = {name: own for name, own in places.items() if r_style and all(own)}
+    selectors = frozenset(name for name, own in selecting.items() if r_style and all(own))
     nodes = list(ast.walk(tree))
     called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
     local = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
@@ -185,7 +207,36 @@ def _compile(code: str, r_style: bool) -> Program:
         is_plain &= not (is_access or isinstance(node, _REPEATED))
     splitter = _Splitter(values, r_style, strict=not _PYTHONS_MISSING.search(code))
     body = splitter.piece(tree)
-    return Program(body, splitter.calls, values, functions, is_plain, outermost, arguments)
+    return Program(
+        body, splitter.calls, values, functions, is_plain, guards, selectors, outermost, arguments
+    )
+
+
+def _places(
+    node: ast.AST, guards: list[tuple[ast.expr, bool]], selects: bool
+) -> Iterator[tuple[str, list[tuple[ast.expr, bool]], bool]]:
+    """Yield each name that is read, the guards around it, and whether it is there to pick rows."""
+    match node:
+        case ast.Name():
+            yield _real_name(node.id), guards, selects
+        case ast.Call(func=ast.Name(id="ifelse"), args=[test, yes, no]):
+            yield from _places(test, guards, selects)
+            yield from _places(yes, [*guards, (test, False)], selects)
+            yield from _places(no, [*guards, (test, True)], selects)
+        case ast.BinOp(left, ast.BitAnd() | ast.BitOr() as op, right):
+            for one, other in ((left, right), (right, left)):
+                yield from _places(one, [*guards, (other, isinstance(op, ast.BitOr))], selects)
+        case ast.Subscript(value, ast.Compare() | ast.BinOp(op=ast.BitAnd() | ast.BitOr()) as rows):
+            yield from _places(value, guards, selects)
+            yield from _places(rows, guards, True)
+        case _:
+            for child in ast.iter_child_nodes(node):
+                if not (
+                    isinstance(node, ast.Call)
+                    and child is node.func
+                    and isinstance(child, ast.Name)
+                ):
+                    yield from _places(child, guards, selects)
 
 
 class _Splitter(ast.NodeTransformer):

@@ -24,7 +24,7 @@ def migrated(factors: list[Expression], states: dict[str, Any]) -> dict[str, Sta
 
 def _by_call(expression: Expression, states: list[State]) -> State:
     remaining = iter(states)
-    state: State = {"tested": any("digest" in own for own in states)}
+    state: State = {"tested": any("digest" in own for own in states), "kinds": {}}
     for call in expression.program.calls:
         is_transform = call.name in _TRANSFORMS and call.text.startswith(call.name)
         is_summary = _SUMMARIES.fullmatch(call.name) or (

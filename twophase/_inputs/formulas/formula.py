@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,16 +20,20 @@ from twophase._inputs.columns import (
     get_column,
     has_column,
     refuse_numbers_as_text,
+    truth_of,
 )
 from twophase._inputs.formulas.categories import category
-from twophase._inputs.formulas.evaluation import FAILURES, Evaluation
+from twophase._inputs.formulas.evaluation import Evaluation
 from twophase._inputs.formulas.expression import Expression
 from twophase._inputs.formulas.functions import BUILT_IN
 from twophase._inputs.formulas.memory import OwnRows, Population, State
+from twophase._inputs.formulas.operators import truth
 from twophase._inputs.formulas.parsing import Parsed, parse
+from twophase._inputs.formulas.probes import FAILURES
 from twophase._inputs.formulas.syntax import needs_quoting
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import FollowUp
+from twophase._numerics.arrays import Bools
 from twophase._support.storage import Stored
 from twophase._support.warnings import caller_frame
 
@@ -103,8 +109,33 @@ class Formula(Stored):
     def required(self, *, response: bool = True) -> list[str]:
         """Return the columns that may not be missing, with or without the response's."""
         expressions = _expressions(self.parsed, response)
-        names = {name for e in expressions if not e.handles_missing for name in e.values}
+        names = {name for e in expressions if not e.handles_missing for name in e.own_values}
         return [name for name in self.columns if name in names]
+
+    def missing(
+        self, rows: Rows, *, response: bool = True, without: Collection[str] = ()
+    ) -> dict[str, Bools]:
+        """Flag the rows that lack a required column, unless they do not need it.
+
+        As in R, ``ifelse(smoker, packs, 0)`` does not need a non-smoker's packs.
+        """
+        gaps = rows.missing(n for n in self.required(response=response) if n not in without)
+        expressions = [e for e in _expressions(self.parsed, response) if not e.handles_missing]
+        for name in gaps:
+            needs = [self._needs(e, name, rows) for e in expressions if name in e.own_values]
+            gaps[name] = gaps[name] & np.logical_or.reduce(needs)
+        return {name: flags for name, flags in gaps.items() if flags.any()}
+
+    def _needs(self, expression: Expression, name: str, rows: Rows) -> Bools:
+        """Flag the rows in which an expression's value rests on a column."""
+        needed = np.zeros(len(rows), dtype=bool)
+        for guards in [[]] if expression.is_name else expression.program.guards.get(name, [[]]):
+            spared = np.zeros(len(rows), dtype=bool)
+            for condition, value in guards:
+                with suppress(ValueError):  # then the column is simply required
+                    spared |= np.asarray(truth(self.series(condition, rows)) == value)
+            needed |= ~spared
+        return needed
 
     def columns_of(self, expressions: Iterable[Expression]) -> list[str]:
         """Return the columns that some factors read."""
@@ -116,7 +147,17 @@ class Formula(Stored):
         response = self.parsed.response
         if response is None or response.is_call_of("Surv"):
             raise ValueError(f"The formula {self.text!r} needs one outcome column left of the ~.")
-        return self.series(response, rows)
+        values = self.series(response, rows)
+        if (
+            values.dtype == "category"
+            and not response.is_name
+            and truth_of(values.cat.categories[0])
+        ):
+            raise ValueError(
+                f"R would take the first level of {response.text} as the failure, though its label "
+                "says otherwise. Write the outcome as a condition, such as y == 0."
+            )
+        return values
 
     def follow_up(self, rows: Rows) -> FollowUp:
         """Evaluate a response of the form ``Surv(time, event)`` or ``Surv(entry, exit, event)``."""
@@ -133,7 +174,7 @@ class Formula(Stored):
     def _refuse_outcome_as_covariate(self, outcome: list[Expression]) -> None:
         """Refuse ``x:log(time)``, which looks like a time-varying effect and leaks the outcome."""
         entry = (surv_arguments(self.parsed.response) or [])[:-2]
-        covariates = {*self.columns_of(_expressions(self.parsed, response=False))}
+        covariates = {name for factor in self.parsed.factors for name in factor.own_values}
         leaked = covariates.intersection(e.text for e in outcome if e.is_name)
         if leaked - {*self.columns_of(entry)}:
             raise ValueError(
@@ -161,6 +202,12 @@ class Formula(Stored):
     ) -> Any:
         """Evaluate code on some rows. It learns into an empty ``state``, and reads from any other."""
         names, supplied = self.columns_of([expression]), dict(functions or {})
+        if state:  # what picked the rows of a summary is not needed again
+            names = [
+                name
+                for name in names
+                if name in expression.own_values or has_column(rows.data, name)
+            ]
         built_in = BUILT_IN if self.r_style else BUILT_IN | {"factor": category}
         values = built_in | self.context
         callables = built_in | {name: own for name, own in self.context.items() if callable(own)}
@@ -218,6 +265,8 @@ def _callers_object(name: str, data: pd.DataFrame | None) -> dict[str, Any]:
         package = str(getattr(value, "__module__", "")).partition(".")[0]
         if name in BUILT_IN and (value is BUILT_IN[name] or package in _SAME_MEANING):
             return {}
+        with suppress(TypeError):  # a module cannot be copied
+            value = value if callable(value) else deepcopy(value)
         return {name: value}
     if data is not None:
         get_column(data, name, "formula")

@@ -51,6 +51,8 @@ def _interquartile_range(x: Floats, weights: Floats | None) -> Any:
 
 def _of_r(statistic: Callable[..., Any]) -> Callable[..., Any]:
     def unweighted(x: Any, *args: Any, na_rm: bool = True, **keywords: Any) -> Any:
+        if (args or keywords) and statistic is not _quantiles_of_r:
+            raise TypeError("a summary takes one column, and na.rm= by name")
         return statistic(*finite_values(x, None), *args, **keywords)
 
     _WEIGHTED[unweighted] = statistic
@@ -96,6 +98,8 @@ def with_weights(
     else:
         statistic = next((own for known, own in _WEIGHTED.items() if known is function), None)
     options = {k: v for k, v in keywords.items() if k not in ("axis", "skipna", "na_rm")}
+    if "x" in options or "a" in options:
+        args = (options.pop("x", options.pop("a", None)), *args)
     if statistic is None or np.ndim(args[0]) != 1 or options.keys() - {"ddof", "q", "probs"}:
         return None
     if len(args) > 1 and statistic not in (quantiles, _percentiles, _quantiles_of_r):
@@ -110,9 +114,9 @@ def _scale(
     state = memory.state
     if not state:
         if center is True:
-            center = _mean(*memory.cohort(True))
+            center = _mean(*memory.distribution)
         if scale is True:  # about the centre, as in R
-            values, weights = memory.cohort(True)
+            values, weights = memory.distribution
             size = len(values) if weights is None else weights.sum()
             scale = np.sqrt(_mean((values - center) ** 2, weights) * size / (size - ddof))
         state["center"] = None if center is False else center
@@ -148,8 +152,7 @@ def describe_learnt(factors: Iterable[Expression], states: dict[str, State]) -> 
                 if np.asarray(own.get(key)).dtype.kind in "iuf" and np.size(own[key]) <= _MOST_SHOWN
             ]
             if shown:
-                call = factor.program.calls[number].text
-                notes.append(
-                    f"{call} has the {' and '.join(shown)}, from {source}, taken as fixed."
-                )
+                call = factor.program.calls[number].name
+                said = f"In {factor.text}, {call}() has the {' and '.join(shown)}"
+                notes.append(f"{said}, from {source}, taken as fixed.")
     return list(dict.fromkeys(notes))

@@ -109,7 +109,7 @@ def estimate(
 
 
 def _estimate(likelihood: Likelihood, start: Floats | None, maxiter: int, level: int) -> Estimate:
-    regressors, basis = _orthonormalize(likelihood.regressors)
+    regressors, basis = orthonormalize(likelihood.regressors)
     mean_weight = float(likelihood.weights.mean())
     scaled = Likelihood(
         likelihood.response, regressors, likelihood.weights / mean_weight, likelihood.sampling
@@ -150,7 +150,7 @@ def _estimate(likelihood: Likelihood, start: Floats | None, maxiter: int, level:
 
 def information_at(likelihood: Likelihood, params: Floats, level: int) -> Floats:
     """Return minus the Hessian, whatever the scale of the columns."""
-    regressors, basis = _orthonormalize(likelihood.regressors)
+    regressors, basis = orthonormalize(likelihood.regressors)
     scaled = Likelihood(likelihood.response, regressors, likelihood.weights, likelihood.sampling)
     inverse = np.linalg.inv(basis)
     point = scaled.evaluate(inverse @ params, Quadrature(level))
@@ -265,7 +265,7 @@ def _bfgs(information: Floats, move: Floats, score_drop: Floats) -> Floats:
     return np.asarray(information + gained - np.outer(expected_drop, expected_drop) / expected)
 
 
-def _orthonormalize(regressors: Regressors) -> tuple[Regressors, Floats]:
+def orthonormalize(regressors: Regressors) -> tuple[Regressors, Floats]:
     """Give each matrix orthogonal columns of mean square one; params = basis @ new params."""
     bases, matrices = [], []
     for matrix in regressors.matrices:

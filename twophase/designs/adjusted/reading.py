@@ -71,7 +71,7 @@ class SubjectReader:
         else:
             columns = {name: self.column(name, "formula").array for name in formula.columns}
             rows = Rows(pd.DataFrame(columns, self.design.subjects.ids[self.members]))
-        for name, lacking in rows.missing(formula.required()).items():
+        for name, lacking in formula.missing(rows).items():
             raise ValueError(
                 f"{name!r} is missing for {self.describe(lacking)}, and must be known for {whom}. "
                 "Leave it out, or fill it in and add an indicator that it was missing."

@@ -266,7 +266,7 @@ def _formula_columns(design: Design, modelled: Ints, text: str, data: pd.DataFra
             "smooth() takes a right-hand side, such as '~ time + age', and one row a subject."
         )
     rows = Rows(data, found.rows[np.argsort(numbers)[modelled]])
-    missing = rows.missing(formula.required())
+    missing = formula.missing(rows)
     if missing:
         raise ValueError(f"smooth() needs {some(missing)} for the whole cohort; some are missing.")
     return Terms.learn(formula, rows)[1].exog.T

@@ -71,9 +71,9 @@ def own_batches(terms: Terms, rows: Rows, matched: MatchedRows) -> OwnBatches:
             places[list(values)], moved[list(values)] = len(moved) + np.arange(len(values)), True
             both = pd.concat([columns[name], _like(name, rows, list(values.values()))])
             columns[name] = both.take(places)
-        if name in formula.required():
-            failed |= columns[name].isna().to_numpy()
     frame = pd.DataFrame({n: c.array for n, c in columns.items()}, rows.index.take(matched.rows))
+    for flags in formula.missing(Rows(frame), response=False).values():
+        failed |= flags
     notes.append(f"Each set has its own batch's values of {some(assayed)}, and of no other column.")
     if mixed.any():
         notes[-1] += (

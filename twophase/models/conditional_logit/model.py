@@ -162,7 +162,7 @@ class ConditionalLogit(Model):
         if not sets_are_strata:
             _check_source(design, groups, others)
         sample = Sample.select(data, design, subset=subset, several_rows=formula.has_entry)
-        sample, rows = _complete_members(sample, data, formula.required())
+        sample, rows = _complete_members(sample, data, formula)
         response = formula.parsed.response
         follow_up = None
         if design is not None and response is not None and response.is_call_of("Surv"):
@@ -366,13 +366,13 @@ def _check_source(design: Design | None, groups: Any, others: dict[str, Any]) ->
             raise ValueError(f"{name}= is for sets with no design; a design supplies its own.")
 
 
-def _complete_members(sample: Sample, data: pd.DataFrame, names: list[str]) -> tuple[Sample, Rows]:
+def _complete_members(sample: Sample, data: pd.DataFrame, formula: Formula) -> tuple[Sample, Rows]:
     """Keep the rows that are in a set, and deal with those that lack a variable."""
     if sample.design is not None:
         design = sample.design.require_matched_sets(WHO)
         sample = sample.keep(design.in_sets[design.sample[sample.subjects]])
     rows = Rows(data, sample.rows)
-    missing = rows.missing(names)
+    missing = formula.missing(rows)
     try:
         sample, kept = sample.complete(missing)
     except ValueError as error:

@@ -15,7 +15,7 @@ from twophase._inputs.columns import Groups, as_groups, cross, has_column
 from twophase._inputs.formulas.categories import known_groups
 from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.intervals import Intervals
 from twophase._support.parallel import replicate_rng
 from twophase.designs.base import Replicate
@@ -51,9 +51,12 @@ class ConditionalLogitResults(SurvivalResults):
     def _strata(self) -> Groups | None:
         return None if self.model.has_design else self.model.strata
 
-    def profiles(self, newdata: Any, *, extrapolate: bool = False) -> Profiles:
+    def profiles(
+        self, newdata: Any, *, extrapolate: bool = False, among: Ints | None = None
+    ) -> Profiles:
         """Read rows to predict for, with the matching stratum of each."""
-        profiles, known = super().profiles(newdata, extrapolate=extrapolate), self.model.strata
+        profiles = super().profiles(newdata, extrapolate=extrapolate, among=among)
+        known = self.model.strata
         if known is None or not self.model.has_design:
             return profiles
         for name in known.names:

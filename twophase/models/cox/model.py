@@ -130,9 +130,9 @@ class CoxPH(Model):
         subset : str or Series, optional
             An indicator of the rows to analyse. The variance still follows the whole design.
         """
-        formula = Formula.read(formula, data).about(population_of(data, design))
+        formula = Formula.read(formula, data).about(population_of(data, design, id))
         sample = Sample.select(data, design, id=id, subset=subset, several_rows=formula.has_entry)
-        sample, rows = sample.complete_rows(data, formula.required())
+        sample, rows = sample.complete_rows(data, formula)
         follow_up = formula.follow_up(rows)
         periods = partial(Compared.in_periods, follow_up)
         terms, covariates = Terms.learn(formula, rows, intercept=False, compared=periods)

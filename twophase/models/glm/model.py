@@ -130,11 +130,11 @@ class GLM(Model):
         subset : str or Series, optional
             An indicator of the rows to analyse. The variance still follows the whole design.
         """
-        formula = Formula.read(formula, data).about(population_of(data, design))
+        formula = Formula.read(formula, data).about(population_of(data, design, id))
         kind = GLMFamily.read(family)
         several_rows = _allows_several_rows(design, id)
         sample = Sample.select(data, design, id=id, subset=subset, several_rows=several_rows)
-        sample, rows = sample.complete_rows(data, formula.required())
+        sample, rows = sample.complete_rows(data, formula)
         outcome = formula.response(rows)
         terms, covariates = Terms.learn(formula, rows)
         model = cls.__new__(cls)

@@ -18,13 +18,12 @@ from twophase._inputs.columns import (
     refuse_rows,
 )
 from twophase._inputs.formulas.formula import Formula, Functions
+from twophase._inputs.formulas.memory import Population
 from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats
 from twophase._support.messages import counted
 from twophase._support.warnings import MissingDataWarning, warn
-from twophase.designs.base import Design
-from twophase.designs.population import population_of
 from twophase.designs.response_pattern import filled_rows
 from twophase.designs.sample import Sample
 from twophase.models.marginalized.visits import (
@@ -80,11 +79,11 @@ def array_matrix(columns: dict[str, pd.Series], names: Collection[str]) -> Float
 
 
 def read_formulas(
-    data: pd.DataFrame, design: Design | None, mean: str | Formula, transition: Any, latent: Any
+    data: pd.DataFrame, population: Population, mean: str | Formula, transition: Any, latent: Any
 ) -> list[Formula | None]:
     """Bind the formulas of the mean, the transition and the random intercept to the columns."""
     check_frame(data)
-    mean = Formula.read(mean, data, SUBJECT_FUNCTIONS).about(population_of(data, design))
+    mean = Formula.read(mean, data, SUBJECT_FUNCTIONS).about(population)
     response = mean.parsed.response
     formulas: list[Formula | None] = [mean]
     for name, text in {"transition": transition, "latent": latent}.items():
@@ -116,12 +115,11 @@ def complete_visits(
     assert mean is not None
     sample = _without_missed_visits(data, sample, mean)
     rows = Rows(data, sample.rows)
-    required = mean.required() + (latent.required() if latent else [])
     # A transition's covariates are not used at a first visit.
     later_only = (
         [name for name in transition.required() if has_column(data, name)] if transition else []
     )
-    lacking = rows.missing(dict.fromkeys(required))
+    lacking = mean.missing(rows) | (latent.missing(rows) if latent else {})
     if visit is not None:
         column = rows.column(visit, "visit")
         if not (dated := filled_rows(column)).all():

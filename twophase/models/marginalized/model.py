@@ -22,6 +22,7 @@ from twophase._numerics.scaling import standardize
 from twophase._support.messages import check_choice, some
 from twophase._support.parallel import Seed
 from twophase.designs.base import Design, Replicate
+from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import MAXITER, Model, Solution
@@ -152,7 +153,9 @@ class MarginalizedTransition(Model):
             The coarsest grid for the random intercept, from 1 to 8; each level has about 1.6 times
             the nodes. The fit checks its grid and refines it, so this seldom needs setting.
         """
-        parts = formulas.read_formulas(data, design, formula, transition, latent)
+        parts = formulas.read_formulas(
+            data, population_of(data, design, id), formula, transition, latent
+        )
         _require_layout(id, visit, design, parts[1] is not None)
         sample = Sample.select(data, design, id=id, subset=subset, several_rows=True)
         sample, visits = formulas.complete_visits(data, sample, parts, visit)

@@ -8,7 +8,11 @@ from typing import Any
 import numpy as np
 
 from twophase._numerics.arrays import Bools, Floats, quadratic_forms
-from twophase._numerics.marginalized.estimation import QUADRATURE_TOLERANCE, Estimate
+from twophase._numerics.marginalized.estimation import (
+    QUADRATURE_TOLERANCE,
+    Estimate,
+    orthonormalize,
+)
 from twophase._numerics.marginalized.likelihood import MAX_SIGMA
 from twophase._numerics.small_sample import (
     DifferencedCurvature,
@@ -59,16 +63,20 @@ class MarginalizedSolution(Solution):
         model, found = self.model, self.found
         likelihood, weights = model.likelihood, model.sample.weights
         point = likelihood.evaluate(found.params, found.quadrature)
+        # Powers of a year would otherwise pass for a flat direction.
+        basis = orthonormalize(model.regressors)[1]
+        inverse = np.linalg.solve(basis, np.linalg.solve(basis, found.covariance).T)
 
         def scores_at(step: Floats) -> Floats:
-            moved = likelihood.evaluate(found.params + step, point.quadrature)
-            return model.for_sample(likelihood.subject_scores(moved.derivatives))
+            moved = likelihood.evaluate(found.params + basis @ step, point.quadrature)
+            return model.for_sample(likelihood.subject_scores(moved.derivatives)) @ basis
 
-        scores = model.for_sample(likelihood.subject_scores(point.derivatives))
+        scores = model.for_sample(likelihood.subject_scores(point.derivatives)) @ basis
         phase_two = model.design.phase_two_for_bias
-        curvature = DifferencedCurvature(scores_at, scores, weights, found.covariance, phase_two)
-        self.influence, _ = inflated_influence(scores, found.covariance, curvature, weights)
-        step = bias_step(self.influence, found.covariance, curvature, phase_two)
+        curvature = DifferencedCurvature(scores_at, scores, weights, inverse, phase_two)
+        influence, _ = inflated_influence(scores, inverse, curvature, weights)
+        step = basis @ bias_step(influence, inverse, curvature, phase_two)
+        self.influence = influence @ basis.T
         # Near sigma = 0 the likelihood is far from quadratic in log sigma, and the step is no guide.
         latent = self.influence[:, model.regressors.parts[2]] * weights[:, None]
         variance = quadratic_forms(model.exog_latent.T, latent.T @ latent).max()

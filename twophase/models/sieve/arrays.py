@@ -54,7 +54,9 @@ def read_arrays(
         frame[known.id_name] = ids.array
     costly = [f"exog {name}" for name in expensive]
     cheap = [name for name in frame.columns if name not in costly]
-    members, measured = Members.of_frame(frame, design).read(frame, cheap, costly)
+    members, measured = Members.of_frame(frame, design).read(
+        frame, lambda rows: rows.missing(cheap), costly
+    )
     require_measured(measured, expensive)
 
     kept = members.sample.rows

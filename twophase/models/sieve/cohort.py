@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,7 +80,10 @@ class Members(Stored):
         return self.design.is_sampled[self.numbers]
 
     def read(
-        self, data: pd.DataFrame, cheap: list[str], expensive: list[str]
+        self,
+        data: pd.DataFrame,
+        cheap_gaps: Callable[[Rows], dict[str, Bools]],
+        expensive: list[str],
     ) -> tuple[Members, Bools]:
         """Deal with missing cheap values, and return who has every expensive one."""
         measured = self.is_sampled
@@ -88,7 +92,7 @@ class Members(Stored):
         failed = Rows(data, self.sample.rows[measured]).missing(expensive)
         if failed:
             measured[measured] = ~np.logical_or.reduce(list(failed.values()))
-        missing = Rows(data, self.sample.rows).missing(cheap)
+        missing = cheap_gaps(Rows(data, self.sample.rows))
         if not missing:
             return self, measured
         lacking = np.logical_or.reduce(list(missing.values()))

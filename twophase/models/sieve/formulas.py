@@ -14,6 +14,7 @@ from twophase._inputs.formulas.factors import Factor
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
+from twophase._numerics.arrays import Bools
 from twophase._support.messages import some
 from twophase.designs.base import Design
 from twophase.designs.population import ModelledCohort
@@ -51,7 +52,7 @@ def read_formula(
     read_outcome: Callable[[Formula, Rows], Observed],
     intercept: bool,
     options: dict[str, Any],
-    build: Callable[[Formula], Any],
+    build: Callable[..., Any],
 ) -> tuple[SieveInput, Observed, list[str], dict[str, Any]]:
     """Return the input, the outcome and its columns' names, and the labels for the model.
 
@@ -78,11 +79,14 @@ def read_formula(
             f"The sieve cannot condition on {some(barred)}: it describes the expensive "
             "covariates given cheap ones, and never given the outcome."
         )
-    cheap = [name for name in formula.required() if name not in expensive]
-    cheap += sieve.required() if sieve else []
-    cheap += [spec for spec in as_list(auxiliary) if isinstance(spec, str)]
+    named = [spec for spec in as_list(auxiliary) if isinstance(spec, str)]
+
+    def cheap_gaps(rows: Rows) -> dict[str, Bools]:
+        gaps = formula.missing(rows, without=expensive) | rows.missing(named)
+        return gaps | (options["sieve"].missing(rows) if sieve else {})
+
     members, measured = Members.of_frame(data, design, options["subset"]).read(
-        data, cheap, expensive
+        data, cheap_gaps, expensive
     )
     require_measured(measured, expensive)
     rows = Rows(data, members.sample.rows)
