@@ -193,7 +193,7 @@ def test_a_row_may_lack_what_its_value_does_not_rest_on(name, term):
     data = cohort().assign(smoker=cohort()["id"] % 2 == 0)
     data["packs"] = data["age"].where(data["smoker"])
     gaps, filled = (fit(name, f"x + {term.replace('V', own)}", data) for own in ("packs", "age"))
-    slopes = slice(gaps.model.terms.has_intercept, None)
+    slopes = slice(int(gaps.model.terms.has_intercept), None)
     assert_allclose(gaps.tvalues.iloc[slopes], filled.tvalues.iloc[slopes], rtol=1e-5)
     rows = data[:4].assign(visit=0, packs=np.nan)
     assert list(gaps.predict(rows).isna()) == list(rows["smoker"])

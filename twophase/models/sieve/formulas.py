@@ -79,11 +79,11 @@ def read_formula(
             f"The sieve cannot condition on {some(barred)}: it describes the expensive "
             "covariates given cheap ones, and never given the outcome."
         )
-    named = [spec for spec in as_list(auxiliary) if isinstance(spec, str)]
+    bound, named = formula, [spec for spec in as_list(auxiliary) if isinstance(spec, str)]
 
     def cheap_gaps(rows: Rows) -> dict[str, Bools]:
-        gaps = formula.missing(rows, without=expensive) | rows.missing(named)
-        return gaps | (options["sieve"].missing(rows) if sieve else {})
+        gaps = bound.missing(rows, without=expensive) | rows.missing(named)
+        return gaps | (sieve.missing(rows) if sieve else {})
 
     members, measured = Members.of_frame(data, design, options["subset"]).read(
         data, cheap_gaps, expensive
