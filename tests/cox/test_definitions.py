@@ -146,7 +146,8 @@ def test_skewed_covariates_converge():
 
 def test_an_outlier_whose_hazard_underflows():
     censored = DATA.query("event == 0").index[0]
-    far = fit(DELAYED, DATA.assign(x=DATA["x"].mask(DATA.index == censored, -9999)))
+    with pytest.warns(tp.InfluenceWarning):
+        far = fit(DELAYED, DATA.assign(x=DATA["x"].mask(DATA.index == censored, -9999)))
     assert_allclose(far.bse, fit(DELAYED, DATA.drop(index=censored)).bse, rtol=1e-6)
 
 

@@ -91,7 +91,7 @@ def test_risks_without_the_data(fit):
 
 
 def test_too_many_predictions_are_refused(fit):
-    with pytest.raises(ValueError, match="limit of 50,000,000"):
+    with pytest.raises(ValueError, match="limit of 15,000,000"):
         fit.absolute_risk(PATIENTS.sample(10_000, replace=True, random_state=1), np.arange(6000))
 
 

@@ -261,8 +261,8 @@ def test_the_cohort_and_the_request_are_checked():
     with pytest.raises(ValueError, match="== 2"):
         imputing("cox", "x", blank(data).assign(event=data["event"] + 1))
     model = expected().model
-    with pytest.raises(ValueError, match="the limit is 500,000,000"):
-        model.fit(5_000_000)
+    with pytest.raises(ValueError, match="the limit is 200,000,000"):
+        model.fit(900_000)
     with pytest.raises(ValueError, match="imputations"):
         model.fit(1)
     with pytest.raises(ValueError, match="cov_type"):

@@ -29,7 +29,13 @@ _DATE_TYPES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "pe
 def check_frame(data: Any, name: str = "data") -> None:
     """Refuse anything but a DataFrame that has rows."""
     if not isinstance(data, pd.DataFrame):
-        raise TypeError(f"{name} must be a pandas DataFrame; got {type(data).__name__}.")
+        kind, advice = type(data).__name__, ""
+        library = type(data).__module__.partition(".")[0]
+        if library not in ("builtins", "pandas", "twophase"):
+            kind = f"{library}.{kind}"
+        if "to_pandas" in dir(data):
+            advice = " Convert it with .to_pandas()."
+        raise TypeError(f"{name} must be a pandas DataFrame; got {kind}.{advice}")
     if not len(data):
         raise ValueError(f"{name} has no rows.")
 
@@ -189,14 +195,22 @@ def as_indicator(column: pd.Series) -> Bools:
     refuse_rows(groups.codes < 0, column, "is missing", "Give every row a 0 or a 1.")
     meanings = [truth_of(label) for label in groups.labels]
     if None in meanings:
-        name = column.name
-        chosen = 2 if 2 in groups.labels and 0 not in groups.labels else groups.labels[-1]
-        raise ValueError(
-            f"{name!r} must be 0/1, true/false or yes/no, but holds {some(groups.labels)}. Say "
-            f"which value counts: write {name} == {chosen!r} in a formula, or pass "
-            f"data[{name!r}] == {chosen!r}."
-        )
+        raise ValueError(_indicator_message(column.name, groups.labels))
     return np.array(meanings, dtype=bool)[groups.codes]
+
+
+def _indicator_message(name: Hashable, labels: list[Any]) -> str:
+    """Ask which value counts. The example is never a guess that could reverse the outcome."""
+    likely = [x for x in labels if truth_of(x) or str(x).lower() in ("case", "cases", "event")]
+    likely = [2] if labels == [1, 2] else likely
+    value = repr(likely[0]) if len(likely) == 1 else "<that value>"
+    condition = f"if it is {value}, " if len(likely) == 1 else ""
+    others = " Every other value then counts as no, so first make any code for unknown missing."
+    return (
+        f"{name!r} must be 0/1, true/false or yes/no, but holds {some(labels)}. Say which value "
+        f"counts as yes: {condition}write I({name} == {value}) in a formula, or pass "
+        f"data[{name!r}] == {value}.{others * (len(labels) > 2)}"
+    )
 
 
 def truth_of(label: Any) -> bool | None:

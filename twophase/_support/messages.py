@@ -42,6 +42,16 @@ def check_count(name: str, value: Any, minimum: int = 1, limit: float = np.inf) 
     return int(value)
 
 
+def refuse_unused(needs: str, **arguments: Any) -> None:
+    """Refuse the arguments that are not None, since they take effect only with what it ``needs``."""
+    given = [f"{name}=" for name, value in arguments.items() if value is not None]
+    if given:
+        raise ValueError(
+            f"{' and '.join(given)} would have no effect without {needs}. Give that too, or leave "
+            f"{'it' if len(given) == 1 else 'them'} out."
+        )
+
+
 def check_alpha(alpha: float) -> float:
     """Return a significance level that is strictly between 0 and 1."""
     if not 0 < alpha < 1:

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, cached_property
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +18,8 @@ from twophase._support.messages import check_count
 Seed = int | np.integer | np.random.SeedSequence | np.random.Generator | None
 Outcome = TypeVar("Outcome")
 
-MAX_REPLICATES = 10_000_000
+MAX_REPLICATES = 1_000_000
+_ROUND = 32  # replicates for each worker
 _this_thread = threading.local()
 
 
@@ -64,9 +66,7 @@ def run_replicates(
     Every replicate has one BLAS thread, even with one worker, so that workers do not compete for
     cores and sums are rounded in the same way for any ``n_jobs``.
     """
-    # Imported here because they add 60 ms to the import of the package.
-    import joblib
-    from tqdm.auto import tqdm
+    from tqdm.auto import tqdm  # here, like joblib, since they add 60 ms to the package's import
 
     on_worker = getattr(_this_thread, "on_worker", None)
     hidden = progress is False or on_worker is not None
@@ -77,14 +77,29 @@ def run_replicates(
         if on_worker:
             outcomes = (_run(task, entropy, number, True) for number in numbers)
         else:
-            parallel = joblib.Parallel(n_jobs=n_jobs, return_as="generator")
-            parcel, several = _Parcel(task), joblib.effective_n_jobs(parallel.n_jobs) > 1
-            outcomes = parallel(
-                joblib.delayed(_run)(parcel, entropy, number, several) for number in numbers
-            )
+            outcomes = _through_joblib(_Parcel(task), numbers, entropy, n_jobs)
         for outcome in outcomes:
             yield outcome
             bar.update()
+
+
+def _through_joblib(
+    parcel: _Parcel, numbers: Sequence[int], entropy: int, n_jobs: int | None
+) -> Iterator[Any]:
+    import joblib
+
+    try:
+        parallel = joblib.Parallel(n_jobs=n_jobs, return_as="generator")
+    except ValueError:  # a backend that returns only lists, as "multiprocessing" does
+        parallel = joblib.Parallel(n_jobs=n_jobs)
+    workers = joblib.effective_n_jobs(parallel.n_jobs)
+    calls = (joblib.delayed(_run)(parcel, entropy, number, workers > 1) for number in numbers)
+    if parallel.return_generator:
+        yield from parallel(calls)
+        return
+    with parallel:  # in rounds, so that the bar and any checkpoint keep up
+        while batch := list(islice(calls, _ROUND * workers)):
+            yield from parallel(batch)
 
 
 def _run(

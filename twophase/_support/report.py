@@ -16,7 +16,10 @@ import pandas as pd
 from statsmodels.iolib import summary, summary2
 from statsmodels.iolib.table import SimpleTable
 
+from twophase._support.messages import check_choice
+
 _NARROWEST = 78
+_ALIGNMENTS = {"l": ("<", "left"), "c": ("^", "center"), "r": (">", "right")}  # text, HTML
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -67,51 +70,100 @@ class Contents:
         """Return the facts as rows of a name and a value."""
         return [[f"{name}:", format_number(value)] for name, value in self.facts.items()]
 
-    def grids(self) -> list[list[list[str]]]:
-        """Return each frame as rows of text, the header first."""
-        return [_grid(frame) for frame in self.frames]
+
+@dataclass(frozen=True)
+class _Grid:
+    """A table as rows of text. ``align`` is of the columns after the first."""
+
+    rows: list[list[str]]
+    header: bool = True
+    align: str = "r"
+
+    @classmethod
+    def of_frame(
+        cls,
+        frame: pd.DataFrame,
+        index: bool = True,
+        header: bool = True,
+        float_format: str | None = None,
+        align: str = "r",
+    ) -> _Grid:
+        """Write a frame with the settings of statsmodels' ``add_df``."""
+        check_choice("align", align, _ALIGNMENTS)
+        corner = ", ".join(str(name) for name in frame.index.names if name is not None)
+        stubs = [
+            ", ".join(map(str, row)) if isinstance(row, tuple) else str(row) for row in frame.index
+        ]
+        columns = [[corner, *stubs]] * index
+        for name, values in frame.items():
+            columns.append([str(name), *(_cell(value, name, float_format) for value in values)])
+        rows = [list(row) for row in zip(*columns, strict=True)]
+        return cls(rows if header else rows[1:], header, align)
+
+    def lines(self, width: int = 0) -> list[str]:
+        """Return the rows, padded to at least ``width``."""
+        first, *widths = (max(map(len, column)) for column in zip(*self.rows, strict=True))
+        gap = max(2, min(6, (width - first - sum(widths)) // max(len(widths), 1)))
+        first = max(first, width - sum(widths) - gap * len(widths))
+        side = _ALIGNMENTS[self.align][0]
+        return [
+            stub.ljust(first)
+            + "".join(f"{'':{gap}}{c:{side}{w}}" for c, w in zip(cells, widths, strict=True))
+            for stub, *cells in self.rows
+        ]
 
 
-def _grid(frame: pd.DataFrame) -> list[list[str]]:
-    corner = ", ".join(str(name) for name in frame.index.names if name is not None)
-    stubs = [
-        ", ".join(map(str, row)) if isinstance(row, tuple) else str(row) for row in frame.index
-    ]
-    columns = [[corner, *stubs]]
-    for name, values in frame.items():
-        write = format_pvalue if str(name).startswith("P>") else format_number
-        write = _format_statistic if name in ("z", "t") else write
-        columns.append([str(name), *map(write, values)])
-    return [list(row) for row in zip(*columns, strict=True)]
+def _cell(value: Any, column: Any, float_format: str | None) -> str:
+    if not isinstance(value, (float, np.floating)):
+        return format_number(value)
+    value = float(value)
+    if float_format is not None:
+        return float_format % value
+    if str(column).startswith("P>"):
+        return format_pvalue(value)
+    return _format_statistic(value) if column in ("z", "t") else format_number(value)
 
 
 class _Rendering:
-    """Text, HTML, LaTeX and CSV for both of statsmodels' summary classes."""
+    """Text, HTML, LaTeX and CSV for both of statsmodels' summary classes.
 
-    contents: Contents
+    Everything is read back from statsmodels' attributes, so that what users add is shown.
+    """
+
+    title: str
+    tables: list[Any]
+    extra_txt: Any
+    _facts: Any  # the table that is written as names and values, while it is the first
 
     def __repr__(self) -> str:
         return self.as_text()
 
+    def _grids(self) -> list[_Grid]:
+        raise NotImplementedError
+
+    def _parts(self) -> tuple[list[list[str]], list[_Grid]]:
+        """Return the rows of facts, and the other tables."""
+        grids = self._grids()
+        facts = grids.pop(0).rows if grids and self.tables[0] is self._facts else []
+        return facts, [grid for grid in grids if grid.rows]
+
     def _notes(self) -> list[str]:
-        # Read back from statsmodels' attribute, so that text added by the user is shown.
-        extra = getattr(self, "extra_txt", None) or []
+        extra = self.extra_txt or []
         return extra.split("\n") if isinstance(extra, str) else list(extra)
 
     def as_text(self) -> str:
         """Return the summary as plain text."""
-        facts = self.contents.fact_rows()
-        tables = [_aligned(grid) for grid in self.contents.grids()]
-        width = max([_NARROWEST, *(len(table[0]) for table in tables)])
+        facts, grids = self._parts()
+        width = max([_NARROWEST, *(len(grid.lines()[0]) for grid in grids)])
         indent = max((len(name) for name, _ in facts), default=0) + 2
-        lines = [self.contents.title.center(width).rstrip(), "=" * width]
+        lines = [self.title.center(width).rstrip(), "=" * width]
         for name, value in facts:
             lines += textwrap.wrap(
                 name.ljust(indent) + value, width, subsequent_indent=" " * indent
             )
-        for grid in self.contents.grids():
-            header, *body = _aligned(grid, width)
-            lines += ["=" * width, header, "-" * width, *body]
+        for grid in grids:
+            first, *others = grid.lines(width)
+            lines += ["=" * width, first, *["-" * width] * grid.header, *others]
         lines.append("=" * width)
         for note in self._notes():
             lines += textwrap.wrap(note, width)
@@ -120,13 +172,16 @@ class _Rendering:
     def as_html(self) -> str:
         """Return the summary as HTML."""
 
-        def row(cells: list[str], tag: str = "td") -> str:
+        def row(cells: list[str], tag: str = "td", align: str = "r") -> str:
             stub, *rest = map(html.escape, cells)
-            return f"<tr><th>{stub}</th>{''.join(f'<{tag}>{c}</{tag}>' for c in rest)}</tr>"
+            style = f' style="text-align: {_ALIGNMENTS[align][1]}"' * (align != "r")
+            return f"<tr><th>{stub}</th>{''.join(f'<{tag}{style}>{c}</{tag}>' for c in rest)}</tr>"
 
-        caption = f"<caption>{html.escape(self.contents.title)}</caption>"
-        tables = [[caption, *map(row, self.contents.fact_rows())]]
-        tables += [[row(grid[0], "th"), *map(row, grid[1:])] for grid in self.contents.grids()]
+        facts, grids = self._parts()
+        tables = [[f"<caption>{html.escape(self.title)}</caption>", *map(row, facts)]]
+        for grid in grids:
+            tags = ["th"] * grid.header + ["td"] * len(grid.rows)
+            tables.append([row(*each, grid.align) for each in zip(grid.rows, tags, strict=False)])
         parts = ["\n".join(['<table class="simpletable">', *rows, "</table>"]) for rows in tables]
         return "\n".join(parts + [f"<p>{html.escape(note)}</p>" for note in self._notes()])
 
@@ -139,32 +194,24 @@ class _Rendering:
             begin = rf"\begin{{tabular}}{{{columns}}}"
             return [begin, r"\toprule", *lines, r"\bottomrule", r"\end{tabular}", ""]
 
-        lines = [r"\begin{center}", rf"\textbf{{{self.contents.title.translate(_LATEX)}}}", ""]
-        lines += tabular(r"lp{0.6\linewidth}", self.contents.fact_rows(), header=False)
-        for grid in self.contents.grids():
-            lines += tabular("l" + "r" * (len(grid[0]) - 1), grid, header=True)
+        facts, grids = self._parts()
+        lines = [r"\begin{center}", rf"\textbf{{{self.title.translate(_LATEX)}}}", ""]
+        lines += tabular(r"lp{0.6\linewidth}", facts, header=False)
+        for grid in grids:
+            lines += tabular("l" + grid.align * (len(grid.rows[0]) - 1), grid.rows, grid.header)
         lines.append(r"\end{center}")
         return "\n".join(lines + [f"\n{note.translate(_LATEX)}" for note in self._notes()])
 
     def as_csv(self) -> str:
         """Return the summary as comma-separated values."""
-        rows = [[self.contents.title], *self.contents.fact_rows()]
-        for grid in self.contents.grids():
-            rows += [[], *grid]
+        facts, grids = self._parts()
+        rows = [[self.title], *facts]
+        for grid in grids:
+            rows += [[], *grid.rows]
         rows += [[note] for note in self._notes()]
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(map(spreadsheet_text, r) for r in rows)
         return text.getvalue()
-
-
-def _aligned(grid: list[list[str]], width: int = 0) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
-    gap = max(2, min(6, (width - first - sum(widths)) // max(len(widths), 1)))
-    first = max(first, width - sum(widths) - gap * len(widths))
-    return [
-        stub.ljust(first) + "".join(c.rjust(w + gap) for c, w in zip(cells, widths, strict=True))
-        for stub, *cells in grid
-    ]
 
 
 class Report(_Rendering, summary.Summary):
@@ -172,10 +219,20 @@ class Report(_Rendering, summary.Summary):
 
     def __init__(self, contents: Contents) -> None:
         super().__init__()
-        self.contents = contents
-        self.tables = [SimpleTable(contents.fact_rows(), title=contents.title)]
-        self.tables += [SimpleTable(grid[1:], headers=grid[0]) for grid in contents.grids()]
+        self.title = contents.title
+        self._facts = SimpleTable(contents.fact_rows(), title=contents.title)
+        grids = [_Grid.of_frame(frame).rows for frame in contents.frames]
+        self.tables = [self._facts, *(SimpleTable(rows[1:], headers=rows[0]) for rows in grids)]
         self.add_extra_txt(contents.notes)
+
+    def _grids(self) -> list[_Grid]:
+        grids = []
+        for table in self.tables:
+            if table.title and table is not self._facts:
+                grids.append(_Grid([[table.title]], header=False))
+            rows = [[str(cell.data) for cell in row] for row in table]
+            grids.append(_Grid(rows, header=bool(rows) and table[0].datatype == "header"))
+        return grids
 
 
 class FrameReport(_Rendering, summary2.Summary):
@@ -183,10 +240,14 @@ class FrameReport(_Rendering, summary2.Summary):
 
     def __init__(self, contents: Contents) -> None:
         super().__init__()
-        self.contents = contents
         self.add_title(contents.title)
-        self.add_df(pd.DataFrame(contents.fact_rows()), index=False, header=False)
+        self._facts = pd.DataFrame(contents.fact_rows())
+        self.add_df(self._facts, index=False, header=False)
         for frame in contents.frames:
-            self.add_df(frame)
+            self.add_df(frame, float_format=None)
         for note in contents.notes:
             self.add_text(note)
+
+    def _grids(self) -> list[_Grid]:
+        pairs = zip(self.tables, self.settings, strict=True)
+        return [_Grid.of_frame(table, **settings) for table, settings in pairs]

@@ -49,6 +49,17 @@ class BatchWarning(TwoPhaseWarning):
     """A column of a conditional fit may mix the laboratory's batches within matched sets."""
 
 
+class InfluenceWarning(TwoPhaseWarning):
+    """A few rows, whose values lie far from all the others, can decide a fit.
+
+    They are often codes for missing values. The fit is still of the data as given.
+
+    Examples
+    --------
+    >>> warnings.simplefilter("ignore", tp.InfluenceWarning)  # doctest: +SKIP
+    """
+
+
 class ExtrapolationWarning(TwoPhaseWarning):
     """An estimate was asked for where nobody was followed, and is withheld."""
 

@@ -22,7 +22,7 @@ from twophase.imputation.scores import Location, nodes_per_variable, standard_no
 from twophase.models.candidates import CandidateLikelihood, Draw
 
 MAX_CANDIDATES = 1024
-MAX_CANDIDATE_ROWS = 50_000_000
+MAX_CANDIDATE_CELLS = 11_000_000  # rows times their ``width``, at about 450 bytes each
 _ROUNDS = 25
 _SETTLED = 0.25  # the squared distance that a round moves the estimates, in standard errors
 _MAX_STEP = 10.0
@@ -88,15 +88,24 @@ class Joint:
         total = between + (bread * basis).sum(axis=1)
         return np.asarray(between / np.where(total > 0, total, 1.0))
 
+    @property
+    def combinations(self) -> int:
+        """The number of candidates that each subject has."""
+        return int(self.markers.cells * self.count**self.markers.continuous)
+
+    @property
+    def width(self) -> float:
+        """What a row costs: each candidate's outcome, variables and columns, and its own columns."""
+        return self.combinations * (1 + len(self.markers.chain) + self.split / 8) + self.split / 4
+
     def _check_size(self) -> None:
-        candidates = self.markers.cells * self.count**self.markers.continuous
-        rows = len(self.outcome.model.sample.rows)
-        if candidates > MAX_CANDIDATES or candidates * rows > MAX_CANDIDATE_ROWS:
+        rows, limit = len(self.outcome.model.sample.rows), int(MAX_CANDIDATE_CELLS / self.width)
+        if self.combinations > MAX_CANDIDATES or rows > limit:
             raise ValueError(
-                f"The imputed variables have {candidates:,} combinations of values, for each of "
-                f"{rows:,} rows; the limits are {MAX_CANDIDATES:,} combinations and "
-                f"{MAX_CANDIDATE_ROWS:,} in all. Impute fewer variables or a score made of them, "
-                "merge categories, or use weighting."
+                f"The imputed variables have {self.combinations:,} combinations of values, for each "
+                f"of {rows:,} rows; the limits are {MAX_CANDIDATES:,} combinations and, for this "
+                f"model, {limit:,} rows. Impute fewer variables or a score made of them, merge "
+                "categories, or use weighting."
             )
 
     def nodes(self, markers: Markers, location: Location, params: Floats, count: int) -> Nodes:

@@ -34,10 +34,11 @@ from twophase.imputation.results import PooledCoxPHResults, PooledResults
 from twophase.imputation.variables import ImputedVariable, is_smooth
 from twophase.models.base import MAXITER, Model, Solution
 from twophase.models.candidates import CandidateLikelihood, Refit, columns_without
+from twophase.models.far_rows import report_far_rows
 from twophase.models.results import NotValidError, ResultsWrapper
 from twophase.models.survival import SurvivalResults
 
-MAX_IMPUTED_VALUES = 500_000_000
+MAX_IMPUTED_VALUES = 200_000_000
 _FEWEST_BY_DEFAULT = 20
 
 
@@ -130,7 +131,7 @@ class MultipleImputation(Model):
         variables = [choose_scale(v, linear) if v.scale == "auto" else v for v in cohort.variables]
         self.cohort = replace(cohort, variables=variables)
         self.predictors = with_curves(straight, self.likelihood.response, variables)
-        self.kind = getattr(template, "kind", None)
+        self.kind = template.kind
         self.analysis_title, self.check_selection = template.title, bool(check_selection)
         own = {name: template.options[name] for name in options if name != "subset"}
         own |= {"impute": formulas, "check_selection": check_selection}
@@ -187,6 +188,11 @@ class MultipleImputation(Model):
     def is_likelihood(self) -> bool:
         """Always false: pooled estimates maximise nothing."""
         return False
+
+    @property
+    def _effect_names(self) -> list[str]:
+        assert self.terms is not None
+        return self.param_names[: len(self.terms.names)]
 
     @cached_property
     def likelihood(self) -> CandidateLikelihood:
@@ -255,10 +261,13 @@ class MultipleImputation(Model):
             fits.append(fit)
             for every, own in zip(imputed.values(), values, strict=True):
                 every[number] = own
-        return self._pool(fits, imputed, cov_type, doubts).wrapped()
+        results = self._pool(fits, imputed, cov_type, doubts)
+        results.notes += report_far_rows(results)
+        return results.wrapped()
 
     def _check_size(self, imputations: int) -> int:
-        count = imputations * sum(int((~own.known).sum()) for own in self.cohort.variables)
+        unknown = sum(int((~own.known).sum()) for own in self.cohort.variables)
+        count = imputations * (unknown + len(self.param_names) ** 2)  # each has a covariance too
         if count > MAX_IMPUTED_VALUES:
             raise ValueError(
                 f"{imputations:,} imputations have {count:,} values; the limit is "
@@ -276,7 +285,7 @@ class MultipleImputation(Model):
         # The worst completed data set is fitted again, for its model to say what is wrong with it.
         worst = max(range(len(fits)), key=lambda n: (fits[n].withheld.sum(), not fits[n].converged))
         model = self.likelihood.completed(self.cohort.completed_values(imputed, worst))
-        example = model.fit(cov_type, start_params=estimates[worst])._results
+        example = model._fit_again(cov_type, estimates[worst])
 
         if self.kind is not None and self.kind.name == "Gaussian":
             measured = np.logical_and.reduce([own.measured for own in self.cohort.variables])

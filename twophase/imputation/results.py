@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.formulas.limits import check_cells
 from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats
@@ -21,6 +20,8 @@ from twophase.models.base import Solution
 from twophase.models.baseline import Baseline
 from twophase.models.results import NotValidError, Results
 from twophase.models.survival import RiskRequest, SurvivalResults
+
+MAX_COMPLETED_CELLS = 200_000_000
 
 
 class PooledResults(Results):
@@ -72,7 +73,7 @@ class PooledResults(Results):
     def estimates(self) -> pd.DataFrame:
         """The estimates from each completed data set."""
         numbers = pd.RangeIndex(self.imputations, name="imputation")
-        return pd.DataFrame(self.pooled.estimates, numbers, self.model.param_names)
+        return pd.DataFrame(self.pooled.estimates, numbers, self.model.param_names, copy=True)
 
     def _values(self, number: int) -> dict[str, Floats]:
         self.model.sample  # noqa: B018 (refuses once the data is removed)
@@ -95,7 +96,12 @@ class PooledResults(Results):
         first = self.completed(0)
         if name in first.columns:
             raise ValueError(f"The data already has a column {name!r}; give another name=.")
-        check_cells(len(first) * self.imputations, first.shape[1])
+        cells = (first.size + len(first)) * self.imputations
+        if cells > MAX_COMPLETED_CELLS:
+            raise ValueError(
+                f"The completed data sets have {cells:,} cells; the limit is "
+                f"{MAX_COMPLETED_CELLS:,}. Take them one at a time, with completed()."
+            )
         return pd.concat(self.completed(n).assign(**{name: n}) for n in range(self.imputations))
 
     def fits(self) -> Iterator[Any]:

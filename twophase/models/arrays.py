@@ -55,7 +55,9 @@ class ArrayInput:
         self.columns = (
             {role: column[kept] for role, column in columns.items()} if missing else columns
         )
-        self.exog = x[kept] if missing else x  # not a copy, as in statsmodels
+        self.exog = x[kept] if missing else x
+        if not isinstance(exog, (pd.Series, pd.DataFrame)) and np.may_share_memory(self.exog, exog):
+            self.exog = self.exog.copy(order="K")
 
     def covariates(self) -> Covariates:
         """Return ``exog`` with the arguments ``offset`` and ``strata``."""

@@ -9,25 +9,30 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from statsmodels.base.data import ModelData, PandasData
 from statsmodels.base.model import LikelihoodModel
 
 from twophase._inputs.formulas.terms import Terms
+from twophase._inputs.snapshot import snapshot
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.newton import Maximum
 from twophase._numerics.scaling import first_dependent
-from twophase._support.messages import check_choice, check_count, some
+from twophase._support.messages import check_choice, check_count, refuse_unused, some
 from twophase._support.parallel import Seed, check_replicates, draw_entropy, run_replicates
 from twophase._support.storage import Stored
 from twophase._support.warnings import ConvergenceWarning, SeparationWarning, warn
 from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
+from twophase.models.far_rows import report_far_rows
+from twophase.models.labels import Labelled, Unlabelled, read_matrix, read_params
 
 if TYPE_CHECKING:
+    from twophase.models.glm.family import GLMFamily
     from twophase.models.results import Results, ResultsWrapper
 
 COV_TYPES = ("design", "robust", "nonrobust", "bootstrap")
 MAXITER = 100
+REPLICATES = 500
+MAX_BOOTSTRAP_VALUES = 100_000_000  # replicates times parameters
 
 
 class CollinearError(ValueError):
@@ -106,8 +111,9 @@ class Model(Stored, LikelihoodModel):
     Attributes
     ----------
     terms : the record of the formula's terms; None for a model made from arrays.
-    frame : the user's data; None for a model made from arrays.
+    frame : the user's data, as it was when the model was made; None for a model made from arrays.
     options : the keywords that ``from_formula`` was given, for ``rebuild``.
+    kind : the family and link of a generalized linear model; None for any other.
     """
 
     _transient = ("data", "k_constant", "_data_attr", "_init_keys")
@@ -115,6 +121,7 @@ class Model(Stored, LikelihoodModel):
     _results_class: ClassVar[type[Results]]
     title: ClassVar[str]
     estimator = ""
+    kind: GLMFamily | None = None
 
     def _attach(
         self,
@@ -133,8 +140,7 @@ class Model(Stored, LikelihoodModel):
         self.endog, self.exog, self._sample = endog, exog, sample
         self.outcome, self.param_names, self.labelled = outcome, names, labelled
         self.terms = terms
-        self.frame = None if frame is None else frame.copy(deep=False)
-        self.options = options or {}
+        self.frame, self.options = snapshot(frame), snapshot(options or {})
         self._restored()
 
     def _restored(self) -> None:
@@ -146,8 +152,8 @@ class Model(Stored, LikelihoodModel):
         self.data.ynames, self.data.xnames = self.outcome, self.param_names
         self._data_attr = ["endog", "exog", "_sample", "frame", "options", *self._data_names]
 
-    def _handle_data(self, endog: Any, exog: Any, missing: str, hasconst: bool) -> ModelData:
-        return (PandasData if self.labelled else ModelData)(endog, exog, hasconst=hasconst)
+    def _handle_data(self, endog: Any, exog: Any, missing: str, hasconst: bool) -> Unlabelled:
+        return (Labelled if self.labelled else Unlabelled)(endog, exog, hasconst=hasconst)
 
     @property
     def sample(self) -> Sample:
@@ -190,10 +196,17 @@ class Model(Stored, LikelihoodModel):
             self.terms.formula, self.frame if data is None else data, **options
         )
 
+    @property
+    def _effect_names(self) -> list[str]:
+        """The labels of the columns of ``exog``."""
+        return self.param_names
+
     def predict(self, params: ArrayLike, exog: ArrayLike | None = None) -> Floats:
         """Return the linear predictor of a matrix of covariates, without any offset."""
-        exog = self.exog if exog is None else np.asarray(exog)
-        return exog @ np.asarray(params)[: exog.shape[-1]]
+        if exog is None:
+            self.sample  # noqa: B018 (refuses once the data is removed)
+        x = self.exog if exog is None else read_matrix(exog, self._effect_names)
+        return x @ read_params(params, self.param_names)[: x.shape[-1]]
 
     def information(self, params: ArrayLike) -> Floats:
         """Return the observed information: minus the Hessian."""
@@ -205,7 +218,7 @@ class Model(Stored, LikelihoodModel):
         *,
         start_params: ArrayLike | None = None,
         maxiter: int = MAXITER,
-        replicates: int = 500,
+        replicates: int | None = None,
         rng: Seed = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
@@ -224,24 +237,40 @@ class Model(Stored, LikelihoodModel):
         maxiter : int
             The most Newton steps.
         replicates, rng, n_jobs, progress
-            For the bootstrap: its size, its seed, the number of joblib workers, and whether to
-            show a bar (by default, once it has run for a second).
+            For the bootstrap alone: its size (500 by default), its seed, the number of joblib
+            workers, and whether to show a bar (by default, once it has run for a second).
         """
         cov_type = self._choose_cov_type(cov_type)
-        if cov_type == "bootstrap":
-            check_replicates("replicates", replicates)
+        count = check_replicates("replicates", REPLICATES if replicates is None else replicates)
+        check_count("replicates", count, limit=MAX_BOOTSTRAP_VALUES // (len(self.param_names) or 1))
+        if cov_type != "bootstrap":
+            refuse_unused(
+                "cov_type='bootstrap'",
+                replicates=replicates,
+                rng=rng,
+                n_jobs=n_jobs,
+                progress=progress or None,
+            )
         solution = self._maximize(
             self._read_start(start_params), check_count("maxiter", maxiter, 0)
         )
         self._report_failures(solution)
         bootstrap = None
         if cov_type == "bootstrap":
-            bootstrap = self._bootstrap(solution, replicates, draw_entropy(rng), n_jobs, progress)
+            bootstrap = self._bootstrap(solution, count, draw_entropy(rng), n_jobs, progress)
             deviations = bootstrap.params - bootstrap.params.mean(axis=0)
             covariance = deviations.T @ deviations / (len(deviations) - 1)
         else:
             covariance = solution.covariance(cov_type)
-        return self._results_class(self, solution, covariance, cov_type, bootstrap).wrapped()
+        results = self._results_class(self, solution, covariance, cov_type, bootstrap)
+        results.notes += report_far_rows(results)
+        return results.wrapped()
+
+    def _fit_again(self, cov_type: str, start: Floats | None = None) -> Results:
+        """Fit as a step in another analysis, which reports far rows itself."""
+        solution = self._maximize(start, MAXITER)
+        self._report_failures(solution)
+        return self._results_class(self, solution, solution.covariance(cov_type), cov_type)
 
     def _maximize(self, start: Floats | None, maxiter: int) -> Solution:
         """Find the estimates."""
@@ -280,10 +309,8 @@ class Model(Stored, LikelihoodModel):
     def _read_start(self, start_params: ArrayLike | None) -> Floats | None:
         if start_params is None:
             return None
-        if isinstance(start_params, pd.Series) and set(start_params.index) == set(self.param_names):
-            start_params = start_params[self.param_names]
-        start = np.asarray(start_params, dtype=np.float64)
-        if start.shape != (len(self.param_names),) or not np.isfinite(start).all():
+        start = read_params(start_params, self.param_names, "start_params")
+        if not np.isfinite(start).all():
             raise ValueError(f"start_params must be {len(self.param_names)} finite numbers.")
         return start
 

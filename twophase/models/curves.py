@@ -16,7 +16,7 @@ from twophase._inputs.rows import Rows
 from twophase._inputs.times import FollowUp, requested_times, rounding_margin
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.incidence import Incidence
-from twophase._support.messages import check_alpha, counted, some
+from twophase._support.messages import check_alpha, counted, refuse_unused, some
 from twophase._support.parallel import Seed
 from twophase._support.plotting import draw_band, get_axes
 from twophase._support.report import Contents, Report
@@ -223,7 +223,8 @@ class SurvivalCurves(Stored):
         rows, curve = self._curves[group]
         follow_up, margin = self.follow_up.take(rows), self._margin(times)
         counts = np.searchsorted(curve.times, times + margin, side="right")
-        risk, se = curve.risk[counts], self._errors(group, counts)
+        risk = curve.risk[counts]
+        se = np.where(risk < 1, self._errors(group, counts), np.nan)
         critical: Any = ndtri(1 - alpha / 2)
         if rng is not None:
             value, first, last = self._band(group, alpha, rng)
@@ -251,6 +252,8 @@ class SurvivalCurves(Stored):
             raise ValueError(
                 f"These errors take {work:,} terms; the limit is {MAX_WORK:,}. Ask for fewer times."
             )
+        if not simultaneous:
+            refuse_unused("simultaneous=True", rng=rng)
         generator = np.random.default_rng(rng) if simultaneous else None
         return [self._table(g, own, check_alpha(alpha), generator) for g, own in enumerate(times)]
 
@@ -280,7 +283,8 @@ class SurvivalCurves(Stored):
         -------
         DataFrame
             ``time``, ``survival`` or ``risk``, ``se``, ``lower``, ``upper``, and the cohort's
-            estimated number ``at_risk``. Estimates are NaN outside a group's follow-up.
+            estimated number ``at_risk``. Estimates are NaN outside a group's follow-up. Once
+            everyone has had the event, the error and the limits are NaN.
         """
         wanted = [
             curve.times[curve.own > 0] if times is None else requested_times(times)

@@ -13,6 +13,7 @@ from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats.contrast import MultiCompResult, WaldTestResults, t_test_multi
 
 from twophase._numerics.arrays import Floats
+from twophase._support.messages import check_alpha
 
 
 class WaldTests(LikelihoodModelResults):
@@ -38,6 +39,11 @@ class WaldTests(LikelihoodModelResults):
         other: Any = None,
     ) -> Floats:
         """Return the covariance of the estimates, or of ``r_matrix @ params``."""
+        if scale is not None:
+            raise ValueError(
+                "scale= is not available: the covariance is that of the fit's cov_type, and has "
+                "any dispersion in it. To allow for overdispersion, use fit(cov_type='robust')."
+            )
         covariance = self.cov_params_default if cov_p is None else np.asarray(cov_p)
         withheld = np.isnan(covariance.diagonal())
         if r_matrix is None or not withheld.any():
@@ -84,6 +90,8 @@ class WaldTests(LikelihoodModelResults):
         scalar: bool = True,
     ) -> Any:
         """Test linear hypotheses jointly, as in ``wald_test("x1 = 0, x2 = 0")``."""
+        if cov_p is not None and invcov is not None:
+            raise ValueError("Give cov_p= or invcov=, not both: the second replaces the first.")
         matrix, values = self._constraints(r_matrix)
         if invcov is None:
             # statsmodels takes a numerical rank, which drops a covariate on a much larger scale.
@@ -130,7 +138,7 @@ class WaldTests(LikelihoodModelResults):
         """
         identity, positions = np.eye(len(self.params)), self.term_positions
         tests = [(name, identity[own]) for name, own in positions.items() if len(own) > skip_single]
-        for part in combine_terms or ():
+        for part in [combine_terms] if isinstance(combine_terms, str) else combine_terms or ():
             places = [place for name, own in positions.items() if part in name for place in own]
             if not places:
                 raise ValueError(f"No term's name contains {part!r}.")
@@ -168,6 +176,8 @@ class WaldTests(LikelihoodModelResults):
         contrasts = np.array([coding[second] - coding[first] for first, second in pairs])
         labels = [f"{levels[second]}-{levels[first]}" for first, second in pairs]
         frame = t_test_multi(self, contrasts, method=method, alpha=alpha, contrast_names=labels)
+        limits = self.t_test(contrasts).conf_int(check_alpha(alpha))  # statsmodels' are at 95%
+        frame[["Conf. Int. Low", "Conf. Int. Upp."]] = limits
         return MultiCompResult(
             result_frame=frame,
             contrasts=contrasts,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.columns import Groups, as_groups, as_numbers
+from twophase._inputs.columns import Groups, as_groups, as_numbers, check_frame
 from twophase._inputs.formulas.categories import known_groups
 from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
@@ -41,7 +41,7 @@ def as_frame(newdata: Any, terms: Terms | None, names: list[str]) -> pd.DataFram
         one_row = all(np.ndim(value) == 0 for value in newdata.values())
         return pd.DataFrame([newdata] if one_row else newdata)
     if terms is not None:
-        raise TypeError(f"newdata must be a DataFrame; got {type(newdata).__name__}.")
+        check_frame(newdata, "newdata")
     array = np.asarray(newdata)
     array = array[:, None] if array.ndim == 1 and len(names) == 1 else np.atleast_2d(array)
     if array.shape[1] != len(names):

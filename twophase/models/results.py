@@ -151,7 +151,8 @@ class Results(Stored, WaldTests):
     @property
     def influence(self) -> pd.DataFrame:
         """Each analysed subject's unweighted influence on the estimates, indexed by id."""
-        return pd.DataFrame(self.solution.influence, self.model.sample.ids, self.model.param_names)
+        values, model = self.solution.influence, self.model
+        return pd.DataFrame(values, model.sample.ids, model.param_names, copy=True)
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """Return the Wald confidence interval of each parameter."""
@@ -194,16 +195,19 @@ class Results(Stored, WaldTests):
 
         ``restricted`` is the fit of a model nested in this one, on the same rows.
         """
-        statistic = 2 * (self.llf - restricted.llf)
+        self.llf, restricted.llf  # noqa: B018 (refuses a fit that has no likelihood)
         degrees = len(self.params) - len(restricted.params)
         self._require_independent_rows()
         same = type(self.model) is type(restricted.model) and self.facts == restricted.facts
-        if not same or degrees < 1 or statistic < -1e-6:
+        if not same or degrees < 1 or (statistic := self._lr_statistic(restricted)) < -1e-6:
             raise ValueError(
                 "A likelihood-ratio test needs a smaller model that is nested in this one, and "
                 "fitted in the same way to the same rows."
             )
         return max(statistic, 0.0), float(stats.chi2.sf(statistic, degrees)), degrees
+
+    def _lr_statistic(self, restricted: Results) -> float:
+        return 2 * (self.llf - restricted.llf)
 
     def profiles(
         self, newdata: Any, *, extrapolate: bool = False, among: Ints | None = None
@@ -216,7 +220,7 @@ class Results(Stored, WaldTests):
         frame = self._as_frame(newdata)
         check_frame(frame, "newdata")
         known = self._strata()
-        effects = self.model.param_names[: self._effect_count()]
+        effects = self.model._effect_names
         extras = ["strata"] * (known is not None) + ["offset"] * self._has_offset()
         rows = Rows(frame, among)
         lacking = (
@@ -242,7 +246,7 @@ class Results(Stored, WaldTests):
         return getattr(self.model, "has_offset", False)
 
     def _as_frame(self, newdata: Any) -> pd.DataFrame:
-        return as_frame(newdata, self.model.terms, self.model.param_names[: self._effect_count()])
+        return as_frame(newdata, self.model.terms, self.model._effect_names)
 
     def linear_predictor(self, covariates: Covariates) -> Floats:
         """Return the linear predictor of some covariates, with their offset."""
@@ -283,15 +287,19 @@ class Results(Stored, WaldTests):
         return _VARIANCES[self.cov_type]
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return the table of coefficients; the limits are of the ratio, where there is one."""
+        """Return the table of coefficients.
+
+        Where the model has a ratio, such as the hazard ratio, the limits are the ratio's and are
+        labelled ``ratio [0.025`` and ``ratio 0.975]``. ``conf_int`` gives the coefficient's.
+        """
         letter = "t" if self.use_t else "z"
         table = {"coef": self.params, "std err": self.bse, letter: self.tvalues}
         table[f"P>|{letter}|"] = self.pvalues
-        limits = self.conf_int(alpha)
+        limits, scale = self.conf_int(alpha), "ratio " if self.ratio_name else ""
         if self.ratio_name:
             with np.errstate(over="ignore"):
                 table[self.ratio_name], limits = np.exp(self.params), np.exp(limits)
-        table[f"[{alpha / 2:g}"], table[f"{1 - alpha / 2:g}]"] = limits.T
+        table[f"{scale}[{alpha / 2:g}"], table[f"{scale}{1 - alpha / 2:g}]"] = limits.T
         return pd.DataFrame(table, self.model.param_names)
 
     def _summary_tables(self, alpha: float) -> list[pd.DataFrame]:
@@ -301,16 +309,14 @@ class Results(Stored, WaldTests):
         facts = self.facts | {"Variance": self._variance_name()}
         if self.is_likelihood:
             facts["Log-likelihood"] = self.objective
-        first, *others = self._summary_tables(alpha)
-        first = first if xname is None else first.set_axis(xname)
+        tables = self._summary_tables(alpha)
+        tables = tables if xname is None else [table.set_axis(xname) for table in tables]
         notes = list(self.notes)
         if isinstance(self.degrees, Degrees) and not self.withheld.all():
             fewest, most = (f"{each:,.0f}" for each in (self.df.min(), self.df.max()))
             span = fewest if fewest == most else f"{fewest} to {most}"
             notes.insert(0, f"Tests and intervals use Student's t, on {span} degrees of freedom.")
-        if self.ratio_name and len(first):
-            notes.insert(0, f"The confidence limits are of the {self.ratio_name}.")
-        return Contents(title or self.model.title, facts, [first, *others], notes)
+        return Contents(title or self.model.title, facts, tables, notes)
 
     def summary(
         self, *, title: str | None = None, alpha: float = 0.05, xname: list[str] | None = None
@@ -327,11 +333,8 @@ class Results(Stored, WaldTests):
     def plot(self, ax: Axes | None = None, *, alpha: float = 0.05) -> Axes:
         """Draw a forest plot of the effects, with their confidence intervals."""
         table = pd.DataFrame(self.conf_int(alpha), self.model.param_names, ["lower", "upper"])
-        table = table.assign(estimate=self.params).iloc[: self._effect_count()]
+        table = table.assign(estimate=self.params).iloc[: len(self.model._effect_names)]
         return forest_plot(table.drop("Intercept", errors="ignore"), self.ratio_name, alpha, ax)
-
-    def _effect_count(self) -> int:
-        return len(self.params if self.model.terms is None else self.model.terms.names)
 
     def remove_data(self) -> None:
         """Drop everything that is about single subjects. Tests, summaries and predictions remain."""
@@ -359,6 +362,13 @@ class ResultsWrapper(Stored, LikelihoodResultsWrapper):
     _wrap_attrs: ClassVar[dict[str, str]] = {
         name: how for name, how in LikelihoodResultsWrapper._wrap_attrs.items() if how != "rows"
     }
+    _wrap_methods: ClassVar[dict[str, str]] = {"conf_int": "columns"}
+
+    def cov_params(self, r_matrix: Any = None, column: Any = None, *more: Any, **named: Any) -> Any:
+        """Return the labelled covariance of the estimates, or an array for some of them."""
+        covariance = self._results.cov_params(r_matrix, column, *more, **named)
+        whole = r_matrix is None and column is None
+        return self.model.data.wrap_output(covariance, "cov") if whole else covariance
 
     def _restored(self) -> None:
         self.__doc__ = self._results.__doc__

@@ -19,7 +19,7 @@ from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.degrees import critical_value
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.small_sample import TINY
-from twophase._support.messages import check_alpha, counted
+from twophase._support.messages import check_alpha, counted, refuse_unused
 from twophase._support.warnings import ExtrapolationWarning, warn
 from twophase.models.baseline import Baseline, risk_limits
 from twophase.models.competing import competing_risks
@@ -31,8 +31,9 @@ from twophase.models.results import Results
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MAX_PREDICTIONS = 50_000_000
+MAX_PREDICTIONS = 15_000_000
 _PLOTTED_TIMES = 200
+_LARGEST_LOG = 708.0  # of a double, and of its inverse, that keeps all its digits
 
 
 @dataclass(frozen=True)
@@ -143,12 +144,26 @@ class SurvivalResults(Results):
         strata = None if baseline.strata is None else np.repeat(np.arange(count), len(wanted))
         log_hazard = baseline.log_hazard(baseline.windows(None, np.tile(wanted, count), strata))
         at_zero = -baseline.center @ self.params[: len(baseline.center)] - baseline.shift
-        with np.errstate(over="ignore"):
-            hazard = np.exp(log_hazard + at_zero).reshape(count, -1)
+        if (np.abs(log_hazard[np.isfinite(log_hazard)] + at_zero) > _LARGEST_LOG).any():
+            raise ValueError(self._why_no_baseline(at_zero))
+        hazard = np.exp(log_hazard + at_zero).reshape(count, -1)
         index = pd.Index(wanted, name="time")
         if baseline.strata is None:
             return pd.Series(hazard[0], index, name="cumulative_hazard")
         return pd.DataFrame(hazard.T, index, baseline.strata.to_index())
+
+    def _why_no_baseline(self, at_zero: float) -> str:
+        center = self.baseline.center
+        parts = np.abs(center * self.params[: len(center)])
+        cause = "the offset is far from 0"
+        if parts.max(initial=0.0) > abs(self.baseline.shift):
+            place = parts.argmax()
+            cause = f"{self.model.param_names[place]!r} is near {center[place]:,.4g} in the data"
+        return (
+            f"The hazard at all covariates zero is exp({at_zero:,.0f}) times a typical subject's, "
+            f"which no number can hold, because {cause}. Centre it by subtracting a typical value, "
+            "or give cumulative_hazard a profile of real values."
+        )
 
     def risk_request(
         self, newdata: Any, times: ArrayLike, start: float | Column | None, extend: bool
@@ -274,6 +289,8 @@ class SurvivalResults(Results):
             before its start, give NaN. The errors follow the fit's ``cov_type``.
         """
         request = self.risk_request(newdata, times, start, extend)
+        if not intervals:
+            refuse_unused("intervals=True", alpha=None if alpha == 0.05 else alpha)
         others = _competing_fits(competing)
         if others:
             requests = [fit.risk_request(newdata, times, start, extend) for fit in others]
@@ -308,9 +325,12 @@ class SurvivalResults(Results):
         risks = self.absolute_risk(
             newdata, np.sort(requested_times(times)), start, competing, alpha=alpha
         )
-        return risk_plot(
-            risks, list(self._as_frame(newdata).index if labels is None else labels), ax
-        )
+        index = self._as_frame(newdata).index
+        if labels is not None and (isinstance(labels, str) or len(labels) != len(index)):
+            raise ValueError(
+                f"labels must be a list of {counted(len(index), 'label')}, one for each profile."
+            )
+        return risk_plot(risks, list(index if labels is None else labels), ax)
 
 
 def _competing_fits(competing: Any) -> list[SurvivalResults]:

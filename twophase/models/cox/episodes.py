@@ -10,7 +10,8 @@ from twophase._inputs.subjects import Subjects
 from twophase._inputs.times import FollowUp, merge_rounding, requested_times
 from twophase._support.messages import some
 
-MAX_EPISODES = 50_000_000
+MAX_EPISODE_CELLS = 400_000_000
+_ADDED_COLUMNS = 5  # what the entry, the period and the working arrays take
 
 
 def split_follow_up(
@@ -53,12 +54,17 @@ def split_follow_up(
     cuts = cuts[cuts > 0]
     first, last = np.searchsorted(cuts, begins, "right"), np.searchsorted(cuts, ends, "left")
     counts = last - first + 1
-    if counts.sum() > MAX_EPISODES:
-        raise ValueError(f"That makes {counts.sum():,} rows; the limit is {MAX_EPISODES:,}.")
+    limit = MAX_EPISODE_CELLS // (data.shape[1] + _ADDED_COLUMNS)
+    if counts.sum() > limit:
+        raise ValueError(
+            f"That makes {counts.sum():,} rows; the limit for {data.shape[1]:,} columns is "
+            f"{limit:,}. Cut at fewer times, or pass only the columns that the model needs."
+        )
     source = np.repeat(np.arange(size), counts)
     period = np.arange(len(source)) - (counts.cumsum() - counts - first)[source]
     edges = np.concatenate([[0.0], cuts, [np.inf]])
-    episodes = data.take(subjects.rows[source]).reset_index(drop=_index_is_spare(data))
+    episodes = data.reset_index(drop=_index_is_spare(data)).take(subjects.rows[source])
+    episodes.index = pd.RangeIndex(len(source))
     episodes[entry or "entry"] = np.maximum(begins[source], edges[period])
     episodes[time] = np.minimum(ends[source], edges[period + 1])
     episodes[event] = (rows.event[source] & (period == last[source])).astype(np.int64)

@@ -32,8 +32,10 @@ from twophase.models.cox.estimators import ESTIMATORS, choose_weighting
 from twophase.models.cox.results import CoxPHResults
 from twophase.models.cox.solution import MAX_STEP, CoxSolution
 from twophase.models.cox.weighting import Weighting
+from twophase.models.labels import read_params
 
 TIES = ("efron", "breslow")
+_BRESLOW_ONLY = ("self-prentice", "borgan-i")
 _TOLERABLE_NOISE = 0.05
 
 
@@ -75,7 +77,7 @@ class CoxPH(Model):
         offset: ArrayLike | None = None,
         design: Design | None = None,
         estimator: str = "weighted",
-        ties: str = "efron",
+        ties: str | None = None,
         id: ArrayLike | None = None,
     ) -> None:
         status = np.ones(np.shape(endog), dtype=bool) if status is None else status
@@ -102,7 +104,7 @@ class CoxPH(Model):
         design: Design | None = None,
         *,
         estimator: str = "weighted",
-        ties: str = "efron",
+        ties: str | None = None,
         id: Column | None = None,
         subset: Column | None = None,
     ) -> Self:
@@ -123,8 +125,9 @@ class CoxPH(Model):
             With no design the two are the same. A ``CaseCohort`` design also allows ``"prentice"``,
             ``"self-prentice"``, ``"lin-ying"``, ``"barlow"``, ``"borgan-i"``, ``"borgan-ii"`` and
             ``"borgan-iii"``.
-        ties : {"efron", "breslow"}
-            How tied event times are handled.
+        ties : {"efron", "breslow"}, optional
+            How tied event times are handled. The default is Efron's method, but
+            ``"self-prentice"`` and ``"borgan-i"`` have only Breslow's.
         id : str or Series, optional
             The subject of each row, where subjects have several. The default is the design's.
         subset : str or Series, optional
@@ -157,11 +160,11 @@ class CoxPH(Model):
         covariates: Covariates,
         sample: Sample,
         estimator: str,
-        ties: str,
+        ties: str | None,
         **labels: Any,
     ) -> None:
         check_choice("estimator", estimator, ESTIMATORS)
-        check_choice("ties", ties, TIES)
+        ties = _choose_ties(ties, estimator)
         if not follow_up.event.any():
             raise ValueError(f"{labels['outcome']} has no events in the rows analysed.")
         if not sample.one_row_each:
@@ -178,6 +181,11 @@ class CoxPH(Model):
         self._published = self.weighting.is_model_based("design")
         if estimator != "ipw":
             sample.require_reach(follow_up, covariates)
+
+    def _restored(self) -> None:
+        if self.estimator in _BRESLOW_ONLY and self.ties == "efron":  # as format version 1 may say
+            self.ties, self.options = "breslow", self.options and self.options | {"ties": None}
+        super()._restored()
 
     @property
     def published_variance(self) -> bool:
@@ -221,8 +229,11 @@ class CoxPH(Model):
     def _null_information(self) -> Floats:
         return self._objective(np.zeros(len(self.param_names))).information
 
+    def _standardized(self, params: ArrayLike) -> Floats:
+        return read_params(params, self.param_names) * self.scaling.spread
+
     def _at(self, params: ArrayLike) -> PartialLikelihoodAt:
-        return self._objective(np.asarray(params) * self.scaling.spread)
+        return self._objective(self._standardized(params))
 
     def loglike(self, params: ArrayLike) -> float:
         """Return the log partial likelihood, weighted under a design."""
@@ -238,7 +249,7 @@ class CoxPH(Model):
 
     def score_obs(self, params: ArrayLike) -> Floats:
         """Return each analysed row's weighted contribution to the score."""
-        at = self.cohort_likelihood(np.asarray(params) * self.scaling.spread)
+        at = self.cohort_likelihood(self._standardized(params))
         return self.score_residuals(at, at.likelihood.event_weights, at.likelihood.risk_weights)
 
     def score_residuals(
@@ -327,5 +338,16 @@ class CoxPH(Model):
             facts["Strata"] = f"{len(self.strata):,} ({', '.join(self.strata.names)})"
         if self.design is not None:
             facts["Estimator"] = ESTIMATORS[self.estimator]
-        efron = self.ties == "efron" and self.estimator not in ("self-prentice", "borgan-i")
-        return facts | {"Ties": "Efron" if efron else "Breslow"}
+        return facts | {"Ties": self.ties.title()}
+
+
+def _choose_ties(ties: str | None, estimator: str) -> str:
+    if ties is None:
+        return "breslow" if estimator in _BRESLOW_ONLY else "efron"
+    check_choice("ties", ties, TIES)
+    if ties == "efron" and estimator in _BRESLOW_ONLY:
+        raise ValueError(
+            f"ties='efron' is not available with estimator={estimator!r}, whose risk sets hold the "
+            "subcohort and not the tied cases. Leave ties= out, or use the default estimator."
+        )
+    return ties

@@ -72,6 +72,11 @@ class GLMFamily(Stored):
         link = _ALIASES.get(kind.__name__.lower().replace("_", ""))
         if link is None or kind.__module__ != links.__name__:
             raise ValueError(f"The link must be one of {', '.join(_LINKS)}; got {kind.__name__}.")
+        if link == "Probit" and family.link.dbn is not links.Probit().dbn:
+            raise ValueError(
+                "Probit(dbn=) is not available: the probit link is the normal distribution's. "
+                "Logit, Cauchy, CLogLog and LogLog are the links of other distributions."
+            )
         return cls(
             name,
             {key: getattr(family, key) for key in _FAMILIES[name]},
@@ -125,7 +130,7 @@ class GLMFamily(Stored):
 
     def read_outcome(self, column: pd.Series) -> Floats:
         """Read a complete outcome, and refuse values that the family does not allow."""
-        if self.name == "Binomial" or _is_yes_no(column):
+        if self.name == "Binomial" or _is_dichotomy(column):
             y = as_indicator(column).astype(np.float64)
         else:
             y = as_numbers(column).copy()
@@ -140,7 +145,10 @@ class GLMFamily(Stored):
         return y
 
 
-def _is_yes_no(column: pd.Series) -> bool:
+def _is_dichotomy(column: pd.Series) -> bool:
+    """Say whether text is yes/no, or two words such as case and control."""
     if holds_numbers(column):
         return False
-    return all(truth_of(label) is not None for label in as_groups(column).labels)
+    labels = as_groups(column).labels
+    two_words = len(labels) == 2 and all(str(label).isalpha() for label in labels)
+    return two_words or all(truth_of(label) is not None for label in labels)

@@ -75,7 +75,8 @@ def marginal_effects(results: Any, variables: Sequence[str] | None, dummy: bool)
     if results.withheld.any():
         raise ValueError("Marginal effects need finite coefficients, and this fit has separation.")
     changes = _Changes(results)
-    wanted = [variables] if isinstance(variables, str) else list(variables or changes.variables)
+    variables = changes.variables if variables is None else variables
+    wanted = [variables] if isinstance(variables, str) else list(variables)
     unknown = [name for name in wanted if name not in changes.variables]
     if unknown or not wanted:
         raise ValueError(f"The model's variables are [{some(changes.variables)}]; got {wanted}.")

@@ -34,6 +34,7 @@ from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.results import GLMResults
 from twophase.models.glm.solution import GLMSolution
 from twophase.models.glm.standardized import Standardized
+from twophase.models.labels import read_params
 
 ESTIMATORS = {
     "weighted": "weighted, with small-sample corrections",
@@ -64,6 +65,7 @@ class GLM(Model):
     title = "Generalized linear model"
     _results_class = GLMResults
     _data_names = ("offset",)
+    kind: GLMFamily
 
     def __init__(
         self,
@@ -245,7 +247,7 @@ class GLM(Model):
 
     def _at(self, params: ArrayLike) -> tuple[QuasiLikelihoodAt, float]:
         """Return the objective, and what turns its derivatives into the log-likelihood's."""
-        at = self.likelihood(self.standardized.from_params @ np.asarray(params))
+        at = self.likelihood(self.standardized.from_params @ read_params(params, self.param_names))
         return at, self.standardized.dispersion / self._likelihood_scale(at.eta)
 
     def _likelihood_scale(self, eta: Floats) -> float:

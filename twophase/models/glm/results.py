@@ -13,6 +13,7 @@ from statsmodels.genmod import families
 
 from twophase._inputs.formulas.terms import Covariates
 from twophase._numerics.arrays import Floats
+from twophase._numerics.glm import is_linear
 from twophase._support.messages import check_choice
 from twophase._support.report import Contents
 from twophase.models.glm.margins import MarginalEffects, marginal_effects
@@ -157,6 +158,12 @@ class GLMResults(Results):
         self._require_likelihood("The deviance")
         return float((self.resid_deviance**2).sum())
 
+    def _lr_statistic(self, restricted: Any) -> float:
+        """Hold an estimated dispersion at this model's; a linear model's is maximised out."""
+        if self.model.kind.has_scale and not is_linear(self.family):
+            return float((restricted.deviance - self.deviance) / self.scale)
+        return super()._lr_statistic(restricted)
+
     @property
     def pearson_chi2(self) -> float:
         """Pearson's statistic, for a full cohort."""
@@ -167,7 +174,8 @@ class GLMResults(Results):
         self._require_likelihood(what)
         model = self.model
         ones = np.ones(len(model.sample.rows))
-        return type(model)(model.endog, ones, model.kind, offset=model.offset).fit()
+        null = type(model)(model.endog, ones, model.kind, offset=model.offset)
+        return null._fit_again("nonrobust")
 
     @property
     def null_deviance(self) -> float:
@@ -176,13 +184,16 @@ class GLMResults(Results):
 
     @property
     def llnull(self) -> float:
-        """The maximised log-likelihood of that model, for a full cohort."""
-        return self._null("A likelihood-ratio test").llf
+        """The log-likelihood of that model, for a full cohort.
+
+        The dispersion is this model's, except in a linear model, where each has its own maximum.
+        """
+        return self.llf - self.llr / 2
 
     @property
     def llr(self) -> float:
         """The likelihood-ratio statistic against that model, for a full cohort."""
-        return 2 * (self.llf - self.llnull)
+        return self._lr_statistic(self._null("A likelihood-ratio test"))
 
     @property
     def llr_pvalue(self) -> float:

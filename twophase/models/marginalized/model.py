@@ -13,6 +13,7 @@ from scipy.linalg import block_diag
 
 from twophase._inputs.columns import Column, as_indicator
 from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.snapshot import snapshot
 from twophase._inputs.subjects import column_name
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.marginalized.estimation import estimate, information_at
@@ -201,6 +202,12 @@ class MarginalizedTransition(Model):
             estimator = "acml" if hasattr(sample.design, "sampling_of") else "weighted"
         check_choice("estimator", estimator, ESTIMATORS)
         check_choice("grid_level", grid_level, range(1, MAX_LEVEL + 1))
+        if estimator == "acml" and sample.design is None:
+            raise ValueError(
+                "estimator='acml' needs a ResponsePattern design; with no design, leave it out."
+            )
+        if grid_level != 1 and not matrices.latent.shape[1]:
+            raise ValueError("grid_level= is for the random intercept, and latent=None has none.")
         names = pd.Index(labels["names"])
         if names.has_duplicates:
             raise ValueError(
@@ -232,13 +239,17 @@ class MarginalizedTransition(Model):
             offset=new.mean.offset,
             exog_transition=new.transition,
             exog_latent=new.latent,
-            frame=data.copy(deep=False),
+            frame=snapshot(data),
         )
 
     @property
     def is_likelihood(self) -> bool:
         """Whether the objective is a true likelihood, rather than a weighted one."""
         return self.estimator not in ("weighted", "wl")
+
+    @property
+    def _effect_names(self) -> list[str]:
+        return self.param_names[: self.widths[0]]
 
     @cached_property
     def regressors(self) -> Regressors:

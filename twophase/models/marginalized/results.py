@@ -125,9 +125,6 @@ class MarginalizedTransitionResults(Results):
                 start += len(terms.names)
         return positions
 
-    def _effect_count(self) -> int:
-        return self.model.widths[0]
-
     def _contents(self, title: str | None, alpha: float, xname: list[str] | None) -> Contents:
         # These are not among ``facts``, which nested fits must share.
         contents = super()._contents(title, alpha, xname)

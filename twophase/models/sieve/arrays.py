@@ -12,7 +12,7 @@ from twophase._inputs.formulas.categories import Category
 from twophase._inputs.formulas.factors import Factor
 from twophase._inputs.formulas.terms import Covariates
 from twophase._numerics.arrays import Floats
-from twophase._support.messages import some
+from twophase._support.messages import refuse_unused, some
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample
 from twophase.models.sieve.cohort import Members, SplitColumns, Variable, require_measured
@@ -27,6 +27,8 @@ def read_arrays(
     index = pandas[0].index if pandas else pd.RangeIndex(len(endog))
     if not pandas and design is not None and len(index) == len(design.subjects.index):
         index = design.subjects.index
+    if design is None or design.subjects.id_name is None:
+        refuse_unused("a design that was declared with id=", id=others["id"])
     rows = pd.DataFrame(index=index)
     covariates = _columns(exog, rows, "exog")
     names = list(covariates)

@@ -25,6 +25,7 @@ from twophase._support.messages import counted, some
 from twophase._support.warnings import SieveWarning
 from twophase.designs.base import Design
 from twophase.models.base import Model, Solution
+from twophase.models.labels import read_params
 from twophase.models.sieve.basis import crossed_basis
 from twophase.models.sieve.cohort import (
     Variable,
@@ -35,6 +36,7 @@ from twophase.models.sieve.verdicts import judge
 from twophase.models.sieve.weighted import WeightedModel
 
 MAX_COEFFICIENTS = 200
+MAX_SIEVE_CELLS = 7_000_000  # subjects times their ``_width``, at about 650 bytes each
 
 
 class SieveSolution(Solution):
@@ -133,10 +135,25 @@ class SieveModel(Model):
                 measured,
             )
             self._describe_default(self.conditions, given.independent)
+        self._check_size()
         if failed:
             self.assumptions.append(
                 f"Counted as unmeasured: {counted(failed, 'sampled subject')} with no value of "
                 f"{some(self.expensive)}. An assay's failure is assumed not to depend on its value."
+            )
+
+    @property
+    def _width(self) -> float:
+        """What a subject costs: the sieve's columns or overlapping functions, and the model's."""
+        sieve = len(self.conditions.values) if self.conditions else 1
+        return 3 + (len(self.basis[0]) if self.basis else sieve) + len(self.param_names) / 10
+
+    def _check_size(self) -> None:
+        limit = int(MAX_SIEVE_CELLS / self._width)
+        if len(self.endog) > limit:
+            raise ValueError(
+                f"The cohort has {len(self.endog):,} subjects; the limit for this sieve is "
+                f"{limit:,}. Give a sieve= of fewer variables, or use a weighted fit."
             )
 
     def _set_basis(self, given: SieveInput, variables: list[Variable], outcome: list[str]) -> None:
@@ -242,7 +259,8 @@ class SieveModel(Model):
         return self._solution_at(np.empty(0))
 
     def _profile(self, params: ArrayLike) -> SieveFit:
-        return self._fitted.profile(np.asarray(params, np.float64), range(len(self.param_names)))
+        names = self.param_names
+        return self._fitted.profile(read_params(params, names), range(len(names)))
 
     def loglike(self, params: ArrayLike) -> float:
         """Return the profile log-likelihood: the maximum over everything but the coefficients."""

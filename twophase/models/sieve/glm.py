@@ -81,6 +81,7 @@ class SieveGLM(SieveModel):
     title = "Regression by sieve maximum likelihood"
     _results_class = SieveGLMResults
     _has_intercept = True
+    kind: GLMFamily
 
     def __init__(
         self,

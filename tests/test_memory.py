@@ -1,0 +1,145 @@
+"""A request just under a size limit fits in 6 GB, judging by how the memory of small ones grows."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import twophase as tp
+from tests.contract.case import cohort
+from tests.contract.cases.marginalized import LAYOUT, _visits, by_pattern
+from twophase._support.parallel import MAX_REPLICATES
+from twophase.imputation.joint import MAX_CANDIDATE_CELLS
+from twophase.imputation.model import MAX_IMPUTED_VALUES
+from twophase.imputation.results import MAX_COMPLETED_CELLS
+from twophase.models.base import MAX_BOOTSTRAP_VALUES
+from twophase.models.cox.episodes import MAX_EPISODE_CELLS
+from twophase.models.sieve.base import MAX_SIEVE_CELLS
+from twophase.models.survival import MAX_PREDICTIONS
+
+BUDGET = 5e9  # which leaves a gigabyte for Python and the user's own data
+SURVIVAL = "Surv(time, event)"
+
+
+def assert_fits(limit, prepare, size):
+    """``prepare(size)`` returns a request, which runs and returns its count of the limit's units."""
+    prepare(size)()  # so that imports and caches are not counted
+    points = []
+    for request in (prepare(size), prepare(2 * size)):
+        gc.collect()
+        tracemalloc.start()
+        try:
+            points.append((request(), tracemalloc.get_traced_memory()[1]))
+        finally:
+            tracemalloc.stop()
+    (few, low), (many, high) = points
+    at_limit = high + (high - low) / (many - few) * (limit - many)
+    print(f"{at_limit / 1e9:.1f} GB at the limit")
+    assert high < at_limit < BUDGET
+
+
+def with_columns(data, count):
+    extra = pd.DataFrame(np.random.default_rng(1).normal(size=(len(data), count))).add_prefix("m")
+    return pd.concat([data, extra], axis=1), "".join(f" + {name}" for name in extra)
+
+
+def case_cohort(data):
+    return tp.CaseCohort.draw(data, "event", fraction=0.3, id="id", rng=1)
+
+
+@pytest.mark.parametrize("times", [1, 50])
+def test_predictions(times):
+    fit = tp.CoxPH.from_formula(f"{SURVIVAL} ~ x + z", cohort(), case_cohort(cohort())).fit()
+
+    def prepare(size):
+        profiles = cohort(size // times)
+        return lambda: len(fit.absolute_risk(profiles, np.linspace(1, 9, times)))
+
+    assert_fits(MAX_PREDICTIONS, prepare, 100_000)
+
+
+@pytest.mark.parametrize("columns", [0, 30])
+def test_episodes(columns):
+    data = with_columns(cohort()[["id", "time", "event"]].assign(time=9.5), columns)[0]
+
+    def prepare(size):
+        cuts = np.linspace(1, 9, size)
+        return lambda: len(tp.split_follow_up(data, "time", "event", cuts))
+
+    assert_fits(MAX_EPISODE_CELLS / (data.shape[1] + 5), prepare, 50)
+
+
+@pytest.mark.parametrize("columns", [1, 98])
+def test_bootstrap(columns):
+    data, terms = with_columns(cohort(400), columns)
+    model = tp.GLM.from_formula(f"y ~ x{terms}", data)
+
+    def prepare(size):
+        options = {"replicates": size, "rng": 1, "progress": False}
+        return lambda: len(model.fit("bootstrap", **options).bootstrap.numbers)
+
+    assert_fits(min(MAX_REPLICATES, MAX_BOOTSTRAP_VALUES / (columns + 2)), prepare, 300)
+
+
+@pytest.mark.parametrize(
+    ("terms", "impute", "columns", "size"),
+    [
+        ("x", "x ~ z", 20, 2000),
+        ("x * (m0 + m1 + m2 + m3 + m4 + m5)", "x ~ z", 6, 2000),
+        ("group", "group ~ z", 0, 2000),
+        ("bs(x, df=4)", "x ~ z", 0, 1000),
+        ("x + y + m0", ["x ~ z", "y ~ z", "m0 ~ z"], 1, 400),
+    ],
+)
+def test_candidates_of_imputation(terms, impute, columns, size):
+    def prepare(size):
+        data, more = with_columns(cohort(size), columns)
+        formula, design = f"{SURVIVAL} ~ {terms}{more}", case_cohort(data)
+
+        def request():
+            model = tp.MultipleImputation(formula, data, design, model=tp.CoxPH, impute=impute)
+            return size * model.joint.width
+
+        return request
+
+    assert_fits(MAX_CANDIDATE_CELLS, prepare, size)
+
+
+def test_candidates_of_a_longitudinal_imputation():
+    def prepare(size):
+        data, more = with_columns(_visits(size), 10)
+        options = LAYOUT | {"model": tp.MarginalizedTransition, "impute": "x ~ 1", "latent": None}
+        design = by_pattern(data)
+        return lambda: (
+            len(data) * tp.MultipleImputation(f"y ~ x{more}", data, design, **options).joint.width
+        )
+
+    assert_fits(MAX_CANDIDATE_CELLS, prepare, 500)
+
+
+def test_imputations():
+    data = cohort(3000)
+    model = tp.MultipleImputation("y ~ x", data, case_cohort(data), model=tp.GLM, impute="x ~ z")
+
+    def impute(size):
+        return lambda: model.fit(size, rng=1, progress=False).imputed["x"].size
+
+    def complete(size):
+        fit = model.fit(size, rng=1, progress=False)
+        return lambda: fit.completed_long().size
+
+    assert_fits(MAX_IMPUTED_VALUES, impute, 40)
+    assert_fits(MAX_COMPLETED_CELLS, complete, 10)
+
+
+@pytest.mark.parametrize("columns", [0, 6])
+def test_sieve(columns):
+    def prepare(size):
+        data, more = with_columns(cohort(size), columns)
+        formula, design = f"{SURVIVAL} ~ x + z{more}", case_cohort(data)
+        model = tp.SieveCoxPH.from_formula(formula, data, design, expensive="x")
+        return lambda: model.fit().nobs * model._width
+
+    assert_fits(MAX_SIEVE_CELLS, prepare, 6000)
