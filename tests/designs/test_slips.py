@@ -86,6 +86,8 @@ ANALYSES = {
     "glm": lambda d, g: tp.GLM.from_formula("event ~ age", d, g, family="binomial"),
     "calibrated": lambda d, g: cox(d, g.calibrate("~ age", d)),
     "cox arrays": lambda d, g: tp.CoxPH(d["time"], d["age"], d["event"], design=g),
+    "ipw arrays": lambda d, g: tp.CoxPH(d["time"], d["age"], d["event"], design=g, estimator="ipw"),
+    "glm ipw arrays": lambda d, g: tp.GLM(d["event"], d["age"], design=g, estimator="ipw"),
     "glm arrays": lambda d, g: tp.GLM(d["event"], d["age"], design=g),
     "curve": lambda d, g: tp.kaplan_meier(d, design=g, **OUTCOME),
     "concordance": lambda d, g: tp.concordance(d, score="age", design=g, **OUTCOME),
@@ -204,6 +206,9 @@ def test_a_design_is_not_a_column(study):
             study["sub"] = value
         with pytest.raises(TypeError, match="not a column"):
             study.loc[value]
+    for value in (design.strata, design.cells):
+        with pytest.raises(ValueError, match="Length of values"):
+            study["sub"] = value
     assert "sub" not in study
     assert (design.subcohort.sampled == study["subcohort"]).all()
     assert pd.Series({"plain": design, "raked": calibrated})["plain"] is design
@@ -244,6 +249,7 @@ def test_a_family_as_id_is_not_blamed_on_a_merge(study):
         lambda: cox(study, design, id="family"),
         lambda: cox(study, tp.Stratified.draw(study, 300, id="family", rng=1)),
         lambda: tp.GLM(study["event"], study["age"], design=design, id=study["family"]),
+        lambda: tp.CoxPH(study["time"], study["age"], study["event"], id=study["family"]),
         lambda: tp.kaplan_meier(study, id="family", **OUTCOME),
         lambda: tp.concordance(study, score="age", id="family", **OUTCOME),
         lambda: tp.CaseCohort(study, "event", "subcohort", id="family"),

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from twophase._inputs.not_a_column import NotAColumn
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
@@ -230,8 +231,10 @@ def label_key(label: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Groups(Stored):
+class Groups(Stored, NotAColumn):
     """A group number for each row (-1 where missing), each group's label, and the column names."""
+
+    _as_column = "Each subject's strata are in design.to_frame()."
 
     codes: Ints
     labels: list[Any]

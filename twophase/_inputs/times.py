@@ -54,9 +54,9 @@ class FollowUp(Stored):
             doubled = ids[np.unique(subjects[order[1:]][overlaps])]
             raise ValueError(
                 f"The rows of {counted(len(doubled), 'subject')} ({ids.name or 'id'} "
-                f"{some(doubled)}) overlap in time. Remove rows that a merge has duplicated; a "
-                "subject with several rows needs an entry time in each, and intervals that do "
-                "not overlap."
+                f"{some(doubled)}) overlap in time. If id= is a family, clinic or other group, "
+                "give each subject's own id instead. A subject with several rows needs an entry "
+                "time in each, and intervals that do not overlap; of rows that are copies, keep one."
             )
 
 

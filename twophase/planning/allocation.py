@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Column, Columns, Groups, as_list, as_numbers, refuse_rows
+from twophase._inputs.subjects import retyped_ids
 from twophase._numerics.arrays import Floats, Ints, group_sums
 from twophase._support.messages import check_choice, check_count, counted, some
 from twophase.designs.cells import allocate
@@ -127,6 +128,7 @@ def _of_fit(reader: CohortReader, fit: Any, term: Any) -> tuple[Floats, Floats]:
         raise ValueError(
             f"The fit has {counted((places < 0).sum(), 'subject')} ({some(table.index[places < 0])}) "
             "whom the data lacks, or does not identify. Fit it to this data."
+            + retyped_ids(ids, table.index[places < 0])
         )
     # Those whom a fit to the cohort left out have no influence; those outside a pilot are unknown.
     values, weights = (

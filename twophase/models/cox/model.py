@@ -179,7 +179,9 @@ class CoxPH(Model):
         self._attach(follow_up.exit, covariates.exog, sample, **labels)
         # This also refuses a design that the estimator cannot use.
         self._published = self.weighting.is_model_based("design")
-        if estimator != "ipw":
+        if estimator == "ipw":
+            sample.require_outcome(follow_up)
+        else:
             sample.require_reach(follow_up, covariates)
 
     def _restored(self) -> None:

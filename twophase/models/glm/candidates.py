@@ -22,7 +22,8 @@ class GLMCandidates(LinearCandidates):
         if model.clustered:
             raise ValueError(
                 "The data has several rows for a subject, and a GLM gives no likelihood for them "
-                "together. Remove rows that a merge has doubled; for repeated binary responses use "
+                "together. If id= is a family or other group, give each subject's own id; of rows "
+                "that are copies, keep one. For repeated binary responses use "
                 "model=MarginalizedTransition, and otherwise weighting."
             )
         if model.kind.name == "Tweedie":

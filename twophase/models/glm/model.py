@@ -171,7 +171,9 @@ class GLM(Model):
         self.clustered = not sample.one_row_each
         self._attach(kind.read_outcome(response), covariates.exog, sample, **labels)
         self.likelihood  # noqa: B018 (refuses a design that the estimator cannot use)
-        if estimator != "ipw":
+        if estimator == "ipw":
+            sample.require_outcome(self.endog)
+        else:
             sample.require_reach(self.endog, covariates)
 
     @property

@@ -61,7 +61,8 @@ class VisitOrder(Stored):
             doubled = sample.ids[np.unique(subjects[order[1:]][repeated])]
             raise ValueError(
                 f"{visit.name!r} repeats a visit for {counted(len(doubled), 'subject')} (id "
-                f"{some(doubled)}). Remove rows that a merge has doubled."
+                f"{some(doubled)}). If id= is a family or other group, give each subject's own id; "
+                "of rows that are copies, keep one."
             )
         return cls(order, counts[counts > 0], times[order])
 

@@ -55,11 +55,7 @@ class Members(Stored):
                     f"{_WHOLE_COHORT} The data has {len(found):,} of {design.cohort_size:,} "
                     "subjects. To analyse part of the cohort, use subset=."
                 )
-            if not found.one_row_each:
-                raise ValueError(
-                    f"The data has several rows for {found.describe(np.bincount(found.codes) > 1)}, "
-                    "and a sieve fit takes one a subject. Remove rows that a merge has doubled."
-                )
+            found.refuse_several_rows(data, "a sieve fit takes one a subject")
         members = cls(Sample(None, data.index, found.rows, found.codes, found.ids), design, numbers)
         if subset is None:
             return members
