@@ -10,7 +10,11 @@ import pytest
 import twophase as tp
 from tests.contract.case import cohort
 from tests.contract.cases.marginalized import LAYOUT, _visits, by_pattern
+from twophase._inputs.formulas.limits import MAX_CELLS
 from twophase._support.parallel import MAX_REPLICATES
+from twophase.datasets import breast, lung
+from twophase.designs.base import MAX_COHORT
+from twophase.designs.nested.sets import MAX_MEMBERS
 from twophase.imputation.joint import MAX_CANDIDATE_CELLS
 from twophase.imputation.model import MAX_IMPUTED_VALUES
 from twophase.imputation.results import MAX_COMPLETED_CELLS
@@ -18,6 +22,7 @@ from twophase.models.base import MAX_BOOTSTRAP_VALUES
 from twophase.models.cox.episodes import MAX_EPISODE_CELLS
 from twophase.models.sieve.base import MAX_SIEVE_CELLS
 from twophase.models.survival import MAX_PREDICTIONS
+from twophase.planning.study import MAX_RESAMPLED_CELLS
 
 BUDGET = 5e9  # which leaves a gigabyte for Python and the user's own data
 SURVIVAL = "Surv(time, event)"
@@ -143,3 +148,53 @@ def test_sieve(columns):
         return lambda: model.fit().nobs * model._width
 
     assert_fits(MAX_SIEVE_CELLS, prepare, 6000)
+
+
+@pytest.mark.parametrize("columns", [0, 49])
+@pytest.mark.parametrize("kind", ["cox", "logistic", "conditional"])
+def test_cells(kind, columns):
+    def prepare(size):
+        data, more = with_columns(cohort(size), columns)
+        formula, design = f"{SURVIVAL} ~ x{more}", case_cohort(data)
+        if kind == "cox":
+            return lambda: tp.CoxPH.from_formula(formula, data, design).fit().nobs
+        if kind == "logistic":
+            formula = f"event ~ x{more}"
+            return lambda: tp.GLM.from_formula(formula, data, design, family="binomial").fit().nobs
+        design = tp.NestedCaseControl.draw(data, "time", "event", controls_per_case=2, rng=1)
+        make = tp.ConditionalLogit.from_formula
+        return lambda: len(make(formula, data, design).fit().model.matched.rows)
+
+    assert_fits(MAX_CELLS / (columns + 1 + 4), prepare, 10_000)
+
+
+def test_designs_and_cohorts():
+    data = cohort(3000)
+    fit = tp.CoxPH.from_formula(f"{SURVIVAL} ~ x", data).fit()
+
+    def controls(size):
+        draw = tp.NestedCaseControl.draw
+        return lambda: len(draw(data, "time", "event", controls_per_case=size, rng=1).sets)
+
+    def unlisted(size):
+        def request():
+            design = tp.Stratified(data.assign(sampled=1), "sampled", cohort_size=size)
+            fit.model.rebuild(design=design).fit("bootstrap", replicates=2, rng=1)
+            return size
+
+        return request
+
+    def resampled(size):
+        def request():
+            tp.simulate(data, {"cox": lambda cohort, rng: fit}, replicates=2, size=size, rng=1)
+            return size
+
+        return request
+
+    assert_fits(MAX_MEMBERS, controls, 50)
+    assert_fits(MAX_COHORT, unlisted, 500_000)
+    assert_fits(MAX_RESAMPLED_CELLS / (data.shape[1] + 3), resampled, 50_000)
+    assert_fits(breast.MAX_SIZE, lambda n: lambda: len(breast.breast_cohort(n, rng=1)), 50_000)
+    assert_fits(
+        lung._MAX_SIZE, lambda n: lambda: lung.lung_cohort(n, rng=1)["id"].nunique(), 20_000
+    )

@@ -63,7 +63,7 @@ def test_a_model_predicts_from_its_own_columns_alone(fit):
         model.predict(params, exog.iloc[:, 1:].assign(const=1.0))
 
 
-@pytest.mark.parametrize("name", ["cox", "glm-weighted", "sieve-logistic", "marginalized"])
+@pytest.mark.parametrize("name", ["cox", "glm-ipw", "conditional", "sieve-cox", "marginalized"])
 def test_a_likelihood_reads_params_by_label(name):
     fit = fitted(name, "default")
     assert_allclose(fit.model.loglike(fit.params[::-1]), fit.model.loglike(fit.params.to_numpy()))

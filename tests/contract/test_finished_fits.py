@@ -24,7 +24,7 @@ def overwrite(*values):
     """Reverse frames, Series and arrays in place, and empty lists."""
     for value in values:
         if isinstance(value, pd.DataFrame):
-            for name in value.columns.drop("id", errors="ignore"):
+            for name in value.columns:
                 value.loc[:, name] = value[name].to_numpy()[::-1].copy()
         elif isinstance(value, pd.Series):
             value.iloc[:] = value.to_numpy()[::-1].copy()

@@ -123,7 +123,7 @@ def test_a_draw_refuses(change, options, message):
 
 
 def test_too_many_controls_are_refused_before_they_are_drawn():
-    with pytest.raises(ValueError, match="limit is 50,000,000"):
+    with pytest.raises(ValueError, match="limit is 20,000,000"):
         draw(tp.datasets.breast_cohort(50_000, rng=0), controls_per_case=10**12)
 
 

@@ -23,7 +23,8 @@ FOLLOW_UP = {"time": "time", "event": "event"}
 
 def cox(formula, data, design, cov_type=None, **options):
     model = tp.CoxPH.from_formula(formula, data, design, **options)
-    return model.fit(cov_type, replicates=20, rng=1, progress=False)
+    bootstrap = {"replicates": 20, "rng": 1} if cov_type == "bootstrap" else {}
+    return model.fit(cov_type, progress=False, **bootstrap)
 
 
 def make_fits(data, design, matched, rng):

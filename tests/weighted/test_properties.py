@@ -122,6 +122,7 @@ def test_raking_keeps_the_estimator():
         assert tp.rake(fit, "x ~ surrogate").use_t == (estimator == "weighted")
 
 
+@pytest.mark.filterwarnings("ignore::twophase.InfluenceWarning")
 @pytest.mark.parametrize("family", [None, "binomial"])
 @pytest.mark.parametrize("outlier", [30, 999])
 def test_an_outlier_cannot_throw_the_estimate(family, outlier):

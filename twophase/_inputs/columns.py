@@ -203,14 +203,15 @@ def as_indicator(column: pd.Series) -> Bools:
 def _indicator_message(name: Hashable, labels: list[Any]) -> str:
     """Ask which value counts. The example is never a guess that could reverse the outcome."""
     likely = [x for x in labels if truth_of(x) or str(x).lower() in ("case", "cases", "event")]
-    likely = [2] if labels == [1, 2] else likely
-    value = repr(likely[0]) if len(likely) == 1 else "<that value>"
-    condition = f"if it is {value}, " if len(likely) == 1 else ""
+    if all(isinstance(x, int) for x in labels) and labels[-1] - labels[0] == len(labels) - 1 < 4:
+        likely = [2] if labels == [1, 2] else [x for x in labels if x]  # causes, and no codes
+    values = [repr(x) for x in likely] or ["<that value>"]
+    written = " or ".join(f"I({name} == {value})" for value in values)
     others = " Every other value then counts as no, so first make any code for unknown missing."
     return (
         f"{name!r} must be 0/1, true/false or yes/no, but holds {some(labels)}. Say which value "
-        f"counts as yes: {condition}write I({name} == {value}) in a formula, or pass "
-        f"data[{name!r}] == {value}.{others * (len(labels) > 2)}"
+        f"counts as yes: {f'if it is {values[0]}, ' * (len(likely) == 1)}write {written} in a "
+        f"formula, or pass data[{name!r}] == {values[0]}.{others * (len(labels) > 2)}"
     )
 
 

@@ -11,7 +11,7 @@ from twophase._numerics.arrays import Floats
 from twophase._support.messages import check_count
 from twophase._support.parallel import Seed
 
-MAX_SIZE = 50_000_000
+MAX_SIZE = 10_000_000
 _EFFECTS = {
     "age": 0.028,
     "menarche": -0.034,

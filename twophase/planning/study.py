@@ -23,7 +23,7 @@ Analysis = Callable[[Any, np.random.Generator], Any]
 # By analysis: "parts" (see read_outcome) or "error", and any "warnings". It is plain data.
 Record = dict[str, dict[str, Any]]
 
-MAX_RESAMPLED_ROWS = 100_000_000
+MAX_RESAMPLED_CELLS = 200_000_000
 _listener = threading.local()
 
 
@@ -143,8 +143,9 @@ class Resampler:
         self.rows: Ints = subjects.rows[np.argsort(ranks, kind="stable")]
         self.counts: Ints = np.bincount(ranks)
         self.size = len(subjects) if size is None else check_count("size", size)
-        if self.size * self.counts.mean() > MAX_RESAMPLED_ROWS:
-            raise ValueError(f"size is {self.size:,}; the limit is {MAX_RESAMPLED_ROWS:,} rows.")
+        limit = MAX_RESAMPLED_CELLS // (self.data.shape[1] + 3)
+        if self.size * self.counts.mean() > limit:
+            raise ValueError(f"size is {self.size:,}; the limit is {limit:,} rows.")
 
     def __call__(self, rng: np.random.Generator) -> pd.DataFrame:
         """Draw a cohort."""

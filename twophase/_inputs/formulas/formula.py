@@ -6,7 +6,6 @@ import builtins
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -32,6 +31,7 @@ from twophase._inputs.formulas.parsing import Parsed, parse
 from twophase._inputs.formulas.probes import FAILURES
 from twophase._inputs.formulas.syntax import needs_quoting
 from twophase._inputs.rows import Rows
+from twophase._inputs.snapshot import snapshot
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools
 from twophase._support.storage import Stored
@@ -265,9 +265,7 @@ def _callers_object(name: str, data: pd.DataFrame | None) -> dict[str, Any]:
         package = str(getattr(value, "__module__", "")).partition(".")[0]
         if name in BUILT_IN and (value is BUILT_IN[name] or package in _SAME_MEANING):
             return {}
-        with suppress(TypeError):  # a module cannot be copied
-            value = value if callable(value) else deepcopy(value)
-        return {name: value}
+        return {name: snapshot(value)}
     if data is not None:
         get_column(data, name, "formula")
     raise ValueError(f"The formula calls {name}(), which is not defined here.")

@@ -1,7 +1,8 @@
 """The size limits of a matrix of covariates."""
 
 MAX_COLUMNS = 2_000
-MAX_CELLS = 1_000_000_000
+MAX_CELLS = 50_000_000
+_ROW_CELLS = 4  # what a fit keeps for each row, besides its columns
 
 
 def check_width(columns: int, what: str = "The formula") -> None:
@@ -16,7 +17,8 @@ def check_width(columns: int, what: str = "The formula") -> None:
 def check_cells(rows: int, columns: int) -> None:
     """Refuse a matrix of covariates that is past the size limits."""
     check_width(columns)
-    if rows * columns > MAX_CELLS:
+    limit = MAX_CELLS // (columns + _ROW_CELLS)
+    if rows > limit:
         raise ValueError(
-            f"The model has {rows:,} rows of {columns:,} columns; the limit is {MAX_CELLS:,} cells."
+            f"The model has {rows:,} rows of {columns:,} columns; the limit is {limit:,} rows."
         )

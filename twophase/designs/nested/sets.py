@@ -22,7 +22,7 @@ from twophase.designs.cells import by_stratum
 from twophase.designs.cohort import CohortReader
 from twophase.designs.nested.matching import MatchingRules
 
-MAX_MEMBERS = 50_000_000
+MAX_MEMBERS = 20_000_000
 
 
 @dataclass(frozen=True, eq=False)

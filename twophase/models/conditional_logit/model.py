@@ -20,6 +20,7 @@ from twophase._inputs.columns import (
     cross,
 )
 from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.limits import check_cells
 from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import FollowUp
@@ -43,6 +44,7 @@ from twophase.models.conditional_logit.sets import (
 from twophase.models.conditional_logit.solution import ConditionalSolution
 from twophase.models.conditional_logit.time_scale import WHO
 from twophase.models.cox.solution import MAX_STEP
+from twophase.models.labels import read_params
 
 
 class ConditionalLogit(Model):
@@ -220,6 +222,7 @@ class ConditionalLogit(Model):
             self.matched = matched = DesignSets.read(sample, event, follow_up, subsetted)
             rules = matched.design.risk_sets.rules
             strata = rules.strata if rules.strata.names and not rules.calipers else None
+        check_cells(len(self.matched.rows), len(labels["names"]))
         self.strata = strata and strata.take(sample.rows[:0])
         self.follow_up, self.has_design = follow_up, groups is None
         self.samples_risk_sets = self.matched.log_weights is not None
@@ -281,7 +284,7 @@ class ConditionalLogit(Model):
         return self.likelihood(np.zeros(len(self.param_names)))
 
     def _at(self, params: ArrayLike) -> ConditionalLikelihoodAt:
-        return self.likelihood(np.asarray(params) * self.scaling.spread)
+        return self.likelihood(read_params(params, self.param_names) * self.scaling.spread)
 
     def loglike(self, params: ArrayLike) -> float:
         """Return the conditional log-likelihood."""

@@ -41,7 +41,7 @@ class ConditionalLogitResults(SurvivalResults):
     def set_influence(self) -> pd.DataFrame:
         """About how much each set adds to each coefficient."""
         values = self.solution.set_influence
-        return pd.DataFrame(values, self.model.matched.labels, self.model.param_names)
+        return pd.DataFrame(values, self.model.matched.labels, self.model.param_names, copy=True)
 
     def _variance_name(self) -> str:
         if self.cov_type in ("robust", "design"):
