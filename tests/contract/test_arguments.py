@@ -220,3 +220,12 @@ def test_a_backend_that_returns_only_lists(cox, workers):
     expected = replicates()
     with joblib.parallel_config("multiprocessing", n_jobs=workers):
         assert_array_equal(replicates(), expected)
+
+
+def test_the_test_against_an_intercept_counts_a_constant_however_it_is_written(wilms):
+    def fit(terms):
+        return tp.GLM.from_formula(f"event ~ {terms}", wilms, family="binomial").fit()
+
+    assert_allclose(fit("0 + C(study)").llr_pvalue, fit("C(study)").llr_pvalue)
+    with pytest.raises(ValueError, match="not nested"):
+        _ = fit("0 + age").llr_pvalue

@@ -141,7 +141,7 @@ def test_later_analyses_read_the_data_as_it_was():
         return [
             fit.get_margeff().summary_frame(),
             tp.rake(fit, "x ~ y").summary_frame(),
-            tp.evaluate(fit, rng=1).to_frame(),
+            tp.evaluate(fit).to_frame(),
             fit.model.rebuild().fit().summary_frame(),
         ]
 

@@ -200,4 +200,10 @@ class GLMResults(Results):
         """The p-value of ``llr``."""
         statistic = self.llr
         self._require_independent_rows()
-        return float(stats.chi2.sf(statistic, self.df_model))
+        x = self.model.standardized.likelihood.x.T
+        if not np.allclose(x @ np.linalg.lstsq(x, np.ones(len(x)))[0], 1):
+            raise ValueError(
+                "The model has no constant, so the model with an intercept alone is not nested in "
+                "it. Use wald_test_terms."
+            )
+        return float(stats.chi2.sf(statistic, len(self.params) - 1))
