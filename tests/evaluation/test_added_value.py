@@ -16,8 +16,8 @@ BASE, EXTENDED = cox(DATA, DESIGN, "z"), cox(DATA, DESIGN)
 
 @pytest.mark.parametrize("cv", [None, 3])
 def test_changes_are_differences_of_evaluations(cv):
-    added = tp.added_value(BASE, EXTENDED, 6, cv=cv, rng=cv and 1)
-    base, extended = (tp.evaluate(fit, 6, cv=cv, rng=cv and 1) for fit in (BASE, EXTENDED))
+    added = tp.added_value(BASE, EXTENDED, 6, cv=cv, rng=1)
+    base, extended = (tp.evaluate(fit, 6, cv=cv, rng=1) for fit in (BASE, EXTENDED))
     for name in ("concordance", "uno_concordance at 6", "auc at 6", "tpr(0.2) at 6", "brier at 6"):
         old, new = base[name].estimate, extended[name].estimate
         assert_allclose(added.to_frame().loc[name].iloc[:3], [old, new, new - old])
@@ -37,7 +37,7 @@ def test_swapping_the_models_changes_the_sign():
 
 
 def test_cross_validation_still_allows_for_the_fit_in_the_idi():
-    plain, validated = (tp.added_value(BASE, EXTENDED, 6, cv=cv, rng=cv and 1) for cv in (None, 5))
+    plain, validated = (tp.added_value(BASE, EXTENDED, 6, cv=cv, rng=1) for cv in (None, 5))
     assert validated["idi at 6"].bse == pytest.approx(plain["idi at 6"].bse, rel=0.05)
 
 

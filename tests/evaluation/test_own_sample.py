@@ -114,10 +114,9 @@ def test_whole_cohorts_are_judged_unweighted_even_if_they_are_numbered_alike():
     [
         ({"fpr": 0.1}, "fpr=.*times="),
         ({"censoring": "~ age"}, "censoring=.*times="),
-        ({"rng": 1}, "rng=.*cv="),
     ],
 )
-def test_options_that_need_times_or_folds(options, message):
+def test_options_that_need_times(options, message):
     with pytest.raises(ValueError, match=message):
         tp.evaluate(cox(), **options)
     with pytest.raises(ValueError, match=message):

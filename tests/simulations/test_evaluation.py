@@ -240,7 +240,7 @@ def test_added_value_of_a_binary_marker():
 def test_bootstrap_errors_match_the_scatter():
     def analysis(cohort, rng, **options):
         design = tp.CaseControl.draw(cohort, "case", rng=rng)
-        return compare_logistic(cohort, design, rng=rng if options else None, **options)
+        return compare_logistic(cohort, design, rng=rng, **options)
 
     scatter = simulate("scatter", binary_cohort, analysis, None, 1000, seed=1)["sd"]
     bootstrap = partial(analysis, method="bootstrap", replicates=100)

@@ -145,11 +145,8 @@ def added_value(
         The summary says which test is valid for "the marker adds nothing".
     """
     check_choice("method", method, ("influence", "bootstrap"))
-    if method != "bootstrap":
-        if replicates is not None or n_jobs is not None or progress:
-            raise ValueError("replicates=, n_jobs= and progress= are for method='bootstrap'.")
-        if rng is not None and cv is None:
-            raise ValueError("rng= is for method='bootstrap' or cv=: give one, or leave it out.")
+    if method != "bootstrap" and (replicates is not None or n_jobs is not None or progress):
+        raise ValueError("replicates=, n_jobs= and progress= are for method='bootstrap'.")
     replicates = check_replicates("replicates", _REPLICATES if replicates is None else replicates)
     are_fits = [hasattr(each, "params") and hasattr(each, "model") for each in (base, extended)]
     if cv is not None and (data is not None or method == "bootstrap"):

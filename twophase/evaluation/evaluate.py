@@ -117,8 +117,6 @@ def evaluate(
         raise ValueError("design=, id= and subset= describe other data: give data= too.")
     if data is not None and cv is not None:
         raise ValueError("cv= is for the model's own data; other data needs no cross-validation.")
-    if rng is not None and cv is None:
-        raise ValueError("rng= is the seed of the folds: give cv= too, or leave it out.")
     study, whole = read_fit(results, start, censoring, data, design, id, subset)
     wanted = read_fit_times(study, times)
     fprs = read_rates(fpr, wanted)

@@ -30,6 +30,7 @@ from twophase.models.base import MAXITER, Model, Solution
 from twophase.models.marginalized import formulas
 from twophase.models.marginalized.candidates import MarginalizedCandidates
 from twophase.models.marginalized.formulas import DEPENDENCE, Matrices, dependence_names
+from twophase.models.marginalized.layout import require_layout, sampling_chances
 from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.marginalized.solution import MarginalizedSolution
 from twophase.models.marginalized.visits import VisitOrder
@@ -86,7 +87,7 @@ class MarginalizedTransition(Model):
             formulas.array_columns(prefix, values, len(np.atleast_1d(endog)))
             for prefix, values in zip(DEPENDENCE, (transition, latent), strict=True)
         ]
-        _require_layout(id, visit, design, bool(parts[0]))
+        require_layout(id, visit, design, bool(parts[0]))
         given = ArrayInput(
             endog, exog, design, id, visit=visit, offset=offset, **parts[0], **parts[1]
         )
@@ -157,7 +158,7 @@ class MarginalizedTransition(Model):
         parts = formulas.read_formulas(
             data, population_of(data, design, id), formula, transition, latent
         )
-        _require_layout(id, visit, design, parts[1] is not None)
+        require_layout(id, visit, design, parts[1] is not None)
         sample = Sample.select(data, design, id=id, subset=subset, several_rows=True)
         sample, visits = formulas.complete_visits(data, sample, parts, visit)
         (terms, *dependence), matrices = formulas.build_matrices(data, sample, visits, parts)
@@ -268,23 +269,10 @@ class MarginalizedTransition(Model):
         """The estimator's objective, over the subjects that have rows."""
         sample = self.sample
         weights = None if self.is_likelihood else sample.weights[sample.present]
-        sampling = self._sampling(self.design) if self.estimator == "acml" else None
+        sampling = (
+            sampling_chances(sample, self.visits, self.endog) if self.estimator == "acml" else None
+        )
         return Likelihood(self.endog[self.visits.order], self.regressors, weights, sampling)
-
-    def _sampling(self, design: Any) -> Floats:
-        if not hasattr(design, "sampling_of"):
-            raise ValueError(
-                "estimator='acml' needs a ResponsePattern design that is neither calibrated nor "
-                "adjusted for nonresponse. Use estimator='weighted'."
-            )
-        present = self.sample.present
-        members = design.subjects.ids.get_indexer(self.sample.ids[present])
-        if (members < 0).any():
-            raise ValueError(
-                f"The design does not know id {some(self.sample.ids[present][members < 0])}."
-            )
-        events = np.add.reduceat(self.endog[self.visits.order], self.visits.starts)
-        return design.sampling_of(members, self.visits.counts, events)
 
     def for_sample(self, values: Floats) -> Floats:
         """Give every subject of ``sample.ids`` a row; zero for one with no visit analysed."""
@@ -418,10 +406,3 @@ class MarginalizedTransition(Model):
             "Responses": int(self.endog.sum()),
             "Estimator": ESTIMATORS.get(self.estimator, "maximum likelihood"),
         }
-
-
-def _require_layout(id: Any, visit: Any, design: Design | None, has_transition: bool) -> None:
-    if id is None and design is None:
-        raise ValueError("Give id=, which says whose visit each row is.")
-    if visit is None and has_transition:
-        raise ValueError("Give visit=, which puts each subject's rows in order for the transition.")
