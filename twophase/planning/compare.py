@@ -214,9 +214,9 @@ def _valid_for(design: Any, model: PlannedModel) -> tuple[str, ...]:
     """Ask an example of the user's own design which estimators it allows."""
     if not isinstance(design, Design):
         raise TypeError(f"Each of own_designs must return a design; got {type(design).__name__}.")
-    repeated, matched = model.kind == "longitudinal", hasattr(type(design), "sets")
+    repeated = model.kind == "longitudinal"
     allowed = {
-        "conditional": model.kind == "survival" and model.strata is None and matched,
+        "conditional": model.kind == "survival" and model.strata is None and _has_sets(design),
         "ACML": repeated and hasattr(design, "sampling_of"),
         "weighted": has_weights(design),
         "raked": has_weights(design) and not repeated,
@@ -224,6 +224,14 @@ def _valid_for(design: Any, model: PlannedModel) -> tuple[str, ...]:
         "imputation": True,
     }
     return tuple(name for name, valid in allowed.items() if valid)
+
+
+def _has_sets(design: Design) -> bool:
+    try:
+        design.require_matched_sets("ConditionalLogit")
+    except ValueError:
+        return False
+    return True
 
 
 def _check_full_cohort(trial: Trial, full: Figures, power: float | None) -> list[str]:

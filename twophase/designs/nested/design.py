@@ -13,11 +13,16 @@ import pandas as pd
 from twophase._inputs.columns import Column, Columns, Groups
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.eligibility import Eligibility
-from twophase._support.messages import check_count, counted
 from twophase._support.parallel import Seed
 from twophase.designs.base import Design, Replicate
 from twophase.designs.cells import split_by_case
 from twophase.designs.cohort import CohortReader
+from twophase.designs.nested.control_rules import (
+    conditional_obstacle,
+    refuse_too_many_controls,
+    refuse_undeclared_rules,
+)
+from twophase.designs.nested.declared import read_sets
 from twophase.designs.nested.diagnostics import (
     check_declared_sample,
     find_reach,
@@ -34,22 +39,27 @@ from twophase.designs.nested.samuelsen import (
 from twophase.designs.nested.sets import (
     SampledRiskSets,
     fill_sets,
+    marked_cases,
+    number_of_cases,
     plan_sets,
-    read_sets,
     wanted_controls,
 )
 from twophase.designs.nested.smoothed import SmoothedNestedCaseControl, recommend_smoothing
+from twophase.designs.nested.successive import SuccessiveSample
+from twophase.designs.nested.summary import (
+    count_sets,
+    describe_rules,
+    list_members,
+    tabulate_strata,
+)
 from twophase.designs.reach import Analysis, Reach
-
-_TABULATED_STRATA = 30
 
 
 class NestedCaseControl(Design):
     """Cases, and for each some controls who were at risk at its time.
 
-    A subject may serve in several sets, and a later case may be a control. The weights are the
-    inverses of Samuelsen's probabilities of ever being sampled. Give ``sets``, or else ``sampled``
-    with ``controls_per_case``; ``ConditionalLogit`` needs the sets.
+    The weights are the inverses of the probabilities of ever being sampled. Give ``sets``, or else
+    ``sampled`` with ``controls_per_case``; ``ConditionalLogit`` needs the sets.
 
     Parameters
     ----------
@@ -79,14 +89,15 @@ class NestedCaseControl(Design):
         the cases. If not, the others could be sampled only as controls.
     also_sampled : str or Series, optional
         Subjects who are measured whatever the draw, such as the cases of a second endpoint.
+    reuse : bool
+        Whether a subject may be a control in several sets. If not, the sets are filled in the order
+        of their times, and a control who becomes a case still has a set.
+    future_cases : bool
+        Whether a subject who becomes a case may be a control before that. If not,
+        ``ConditionalLogit`` is biased, and is refused.
     id : str, optional
         The column of subjects' ids. The default is the index.
     """
-
-    valid_estimators = (
-        "CoxPH and GLM with their default, weighted estimator, and ConditionalLogit for the "
-        "design's own endpoint if its sets are known"
-    )
 
     def __init__(
         self,
@@ -105,6 +116,8 @@ class NestedCaseControl(Design):
         cases: Column | None = None,
         random_cases: bool | None = None,
         also_sampled: Column | None = None,
+        reuse: bool = True,
+        future_cases: bool = True,
         id: Column | None = None,
     ) -> None:
         sizes = (controls_per_case is not None) + (per_level is not None)
@@ -115,13 +128,25 @@ class NestedCaseControl(Design):
                 "new study, use NestedCaseControl.draw."
             )
         reader = CohortReader(data, id)
-        rules = MatchingRules.read(reader, time, event, entry, match, caliper, counter_match)
+        rules = MatchingRules.read(
+            reader,
+            time,
+            event,
+            entry,
+            match,
+            caliper,
+            counter_match,
+            reuse=reuse,
+            future_cases=future_cases,
+        )
         is_sampled = None
         if sampled is None:
             risk_sets, eligibility = read_sets(sets, reader.subjects, rules)
         else:
             is_sampled = reader.indicator(sampled, "sampled")
-            chosen = np.flatnonzero(_marked_cases(reader, rules, cases))
+            # Without reuse the order of tied cases counts, and must not be that of the rows.
+            order = np.arange(len(is_sampled)) if reuse else reader.subjects.id_order()
+            chosen = order[marked_cases(reader, rules, cases)[order]]
             wanted = wanted_controls(reader, rules, chosen, controls_per_case, per_level)
             risk_sets, eligibility = plan_sets(rules, chosen, wanted)
         without = rules.is_case.copy()
@@ -136,6 +161,9 @@ class NestedCaseControl(Design):
         self.notes += check_declared_sample(self, risk_sets.cases)
         if by_sets:
             self.notes += report_undeclared_matching(self, risk_sets, eligibility, data)
+            refuse_undeclared_rules(risk_sets, eligibility)
+        else:
+            refuse_too_many_controls(risk_sets, self.is_sampled, self.hazards, self.outright)
         self.notes += report_no_chance(self, risk_sets)
 
     @classmethod
@@ -153,12 +181,15 @@ class NestedCaseControl(Design):
         per_level: int | Mapping[Any, int] | None = None,
         cases: float | Column | None = None,
         also_sampled: Column | None = None,
+        reuse: bool = True,
+        future_cases: bool = True,
         id: Column | None = None,
         rng: Seed = None,
     ) -> Self:
         """Draw each case's controls, without replacement, from the others who are eligible.
 
-        A case with too few eligible controls gets those that there are, and keeps its set.
+        A case with too few eligible controls, or with too few unused ones under ``reuse=False``,
+        gets those that there are, and keeps its set.
 
         Parameters
         ----------
@@ -176,12 +207,22 @@ class NestedCaseControl(Design):
         if per_level is not None and not np.array_equal(controls_per_case, 1):
             raise ValueError("Give controls_per_case or per_level, and not both.")
         reader = CohortReader(data, id)
-        rules = MatchingRules.read(reader, time, event, entry, match, caliper, counter_match)
+        rules = MatchingRules.read(
+            reader,
+            time,
+            event,
+            entry,
+            match,
+            caliper,
+            counter_match,
+            reuse=reuse,
+            future_cases=future_cases,
+        )
         generator, id_order = np.random.default_rng(rng), reader.subjects.id_order()
         at_random = isinstance(cases, Real)
-        chosen = id_order[_marked_cases(reader, rules, None if at_random else cases)[id_order]]
+        chosen = id_order[marked_cases(reader, rules, None if at_random else cases)[id_order]]
         if at_random:
-            chosen = generator.choice(chosen, _number_of_cases(cases, len(chosen)), replace=False)
+            chosen = generator.choice(chosen, number_of_cases(cases, len(chosen)), replace=False)
         chosen = chosen[np.argsort(rules.event_times[chosen], kind="stable")]
         wanted = wanted_controls(reader, rules, chosen, controls_per_case, per_level)
         plan, eligibility = plan_sets(rules, chosen, wanted)
@@ -249,25 +290,37 @@ class NestedCaseControl(Design):
 
         ``at_risk`` counts the eligible subjects and the case. Under counter-matching it is of the
         member's own level, and ``offset`` is the log of it over the number sampled from there.
+        Both are for a conditional analysis, and are left out where that would be biased.
         """
-        risk_sets = self.require_matched_sets("design.sets").risk_sets
-        sets, members, is_case = risk_sets.members()
-        pools = risk_sets.rules.pools_of(sets, members)
-        table = {
-            "set": risk_sets.labels.take(sets),
-            "id": self.subjects.ids.take(members).to_flat_index(),
-            "case": is_case.astype(np.int64),
-            "set_time": risk_sets.times[sets],
-            "at_risk": risk_sets.at_risk[pools],
-        }
-        if risk_sets.rules.levels.names:
-            table["offset"] = np.log(table["at_risk"] / risk_sets.sizes[pools])
-        return pd.DataFrame(table)
+        self._require_members("design.sets")
+        return list_members(self.risk_sets, self.subjects.ids, counts=not self._obstacle)
 
-    def require_matched_sets(self, who: str) -> Self:
-        """Return this design, if it knows who is in each set."""
+    @cached_property
+    def _obstacle(self) -> str | None:
+        return conditional_obstacle(self.risk_sets)
+
+    @property
+    def valid_estimators(self) -> str:  # type: ignore[override]
+        """What a refusal names instead."""
+        modelled = "SieveCoxPH, SieveGLM and MultipleImputation"
+        if self._barred_cases.any():
+            return modelled
+        if self._obstacle:
+            return f"{modelled}; and {Design.valid_estimators}"
+        return (
+            f"{Design.valid_estimators}, and ConditionalLogit for the design's own endpoint if its "
+            "sets are known"
+        )
+
+    def _require_members(self, who: str) -> None:
         if self.risk_sets.controls is None:
             self.refuse(who, "the matched sets, and this design was declared without sets=")
+
+    def require_matched_sets(self, who: str) -> Self:
+        """Return this design, if its sets are known and conditioning on them is valid."""
+        if self._obstacle:
+            self.refuse(who, f"controls who stand for everyone at risk, but {self._obstacle}")
+        self._require_members(who)
         return self
 
     def smooth(
@@ -289,8 +342,19 @@ class NestedCaseControl(Design):
         """
         return SmoothedNestedCaseControl(self, formula, data)
 
+    @property
+    def _barred_cases(self) -> Bools:
+        return ~self.risk_sets.rules.may_serve & (self.outright == 0)
+
     def require_weights(self) -> None:
-        """Allow weighting: each analysis asks ``reach`` about those who had no chance."""
+        """Refuse if some cases had no chance. Each analysis asks ``reach`` about the non-cases."""
+        if self._barred_cases.any():
+            who = self.subjects.describe(self._barred_cases)
+            self.refuse(
+                "Weighting",
+                f"a chance of selection for every case, but {who} have no set, and under "
+                "future_cases=False cannot be controls",
+            )
 
     @cached_property
     def reach(self) -> Reach:
@@ -305,10 +369,11 @@ class NestedCaseControl(Design):
     @cached_property
     def samuelsen(self) -> SamuelsenSample:
         """The sampled subjects' dependence on each other."""
-        return SamuelsenSample(self.risk_sets, self.sample, self.hazards, self.outright)
+        kind = SamuelsenSample if self.risk_sets.rules.reuse else SuccessiveSample
+        return kind(self.risk_sets, self.sample, self.hazards, self.outright)
 
     def phase_two(self, influence: Floats) -> Floats:
-        """Apply Samuelsen's variance."""
+        """Apply Samuelsen's variance, or its counterpart for controls who serve once."""
         return self.samuelsen.phase_two(influence)
 
     def replicate(self, rng: np.random.Generator) -> Replicate:
@@ -325,71 +390,15 @@ class NestedCaseControl(Design):
     @property
     def description(self) -> str:
         """The design in a few words."""
-        rules = self.risk_sets.rules
-        matched = [
-            *rules.strata.names,
-            *(f"{c.name} within {c.half_width:g}" for c in rules.calipers),
-        ]
-        parts = ["nested case-control"]
-        if matched:
-            parts.append(f"matched on {', '.join(matched)}")
-        if rules.levels.names:
-            parts.append(f"counter-matched on {', '.join(rules.levels.names)}")
-        return ", ".join(parts)
+        return describe_rules(self.risk_sets.rules)
 
     def _own_columns(self) -> dict[str, Any]:
         return {"case": self.is_case}
 
     def _own_facts(self) -> dict[str, Any]:
-        sets = self.risk_sets
-        controls = sets.by_set(sets.drawn).sum(axis=1)
-        fewest, most = controls.min(), controls.max()
-        facts: dict[str, Any] = {"Cases": self.is_case.sum(), "Sets": len(sets)}
-        if len(sets.cases) < self.is_case.sum():
-            how = "at random" if self.random_cases else "by a rule"
-            facts["Sets"] = f"{len(sets):,}, for {counted(len(sets.cases), 'case')} chosen {how}"
-        facts |= {
-            "Controls in a set": fewest if fewest == most else f"{fewest:,} to {most:,}",
-            "Short sets": f"{sets.short.sum():,}, of which {(sets.short & (controls == 0)).sum():,} "
-            "have no control",
-        }
-        if sets.controls is not None:
-            distinct, uses = np.unique(sets.controls, return_counts=True)
-            facts["Distinct controls"] = (
-                f"{len(distinct):,}, of whom {(uses > 1).sum():,} are in several sets and "
-                f"{self.is_case[distinct].sum():,} are also cases"
-            )
+        facts = count_sets(self.risk_sets, self.random_cases)
         never = self.inclusion == 0
         return facts | {"No chance of selection": f"{never.sum():,} ({never.mean():.1%})"}
 
     def _own_tables(self) -> list[pd.DataFrame]:
-        strata = self.risk_sets.rules.strata
-        if not 1 < len(strata) <= _TABULATED_STRATA:
-            return []
-        table = {
-            "cohort": strata.counts(),
-            "cases": strata.counts(self.is_case),
-            "sampled": strata.counts(self.is_sampled),
-            "no chance": strata.counts(self.inclusion == 0),
-            "sum of weights": np.bincount(
-                strata.codes[self.sample], self.sample_weights, len(strata)
-            ),
-        }
-        return [pd.DataFrame(table, strata.to_index())]
-
-
-def _marked_cases(reader: CohortReader, rules: MatchingRules, cases: Any) -> Bools:
-    if cases is None:
-        return rules.is_case
-    marked = reader.event(cases, "cases") & rules.is_case
-    if not marked.any():
-        raise ValueError(f"cases={reader.names['cases']!r} marks no subject with an event.")
-    return marked
-
-
-def _number_of_cases(cases: Any, total: int) -> int:
-    if isinstance(cases, (float, np.floating)) and 0 < cases <= 1:
-        return max(1, round(float(cases) * total))
-    if check_count("cases", cases) > total:
-        raise ValueError(f"cases is {cases:,}, but the cohort has {counted(total, 'case')}.")
-    return int(cases)
+        return tabulate_strata(self, self.risk_sets.rules)

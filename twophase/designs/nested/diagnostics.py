@@ -14,6 +14,7 @@ from twophase._numerics.eligibility import Eligibility
 from twophase._support.messages import counted, some
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design
+from twophase.designs.nested.control_rules import conditional_obstacle
 from twophase.designs.nested.sets import SampledRiskSets, fill_sets
 from twophase.designs.reach import Analysis, Reach, Shift
 
@@ -74,6 +75,7 @@ def report_undeclared_matching(
     subjects = design.subjects
     plan = replace(sets, drawn=sets.drawn * np.repeat(compared, len(sets.rules.levels)))
     plan = replace(plan, cases=sets.leaders, case_sets=np.arange(len(sets)))
+    plan = replace(plan, rules=replace(sets.rules, reuse=True))  # so that no pool runs out
     redrawn = fill_sets(plan, eligibility, np.arange(len(subjects)), np.random.default_rng(0))
     declared = _members_of(sets, compared)
     by_chance = _members_of(redrawn, compared)
@@ -180,7 +182,7 @@ def _ceiling(sets: SampledRiskSets, spells: FollowUp, subjects: Ints) -> Shift:
 
 def name_conditional_fit(sets: SampledRiskSets, reach: Reach, analysis: Analysis) -> list[str]:
     """Name ``ConditionalLogit`` in a refusal, if it can estimate the analysis's hazard ratios."""
-    if not reach.has_own_endpoint(analysis):
+    if not reach.has_own_endpoint(analysis) or conditional_obstacle(sets):
         return []
     where = "the sets as drawn" if sets.controls is not None else "a design declared with sets="
     return [f"ConditionalLogit on {where}, for hazard ratios of what was not matched on"]
@@ -188,7 +190,8 @@ def name_conditional_fit(sets: SampledRiskSets, reach: Reach, analysis: Analysis
 
 def report_no_chance(design: Design, sets: SampledRiskSets) -> list[str]:
     """Count the subjects whom no weight stands for, and warn if they are more than a few."""
-    never, rules, notes = np.flatnonzero(design.inclusion == 0), sets.rules, []
+    rules, notes = sets.rules, []
+    never = np.flatnonzero((design.inclusion == 0) & rules.may_serve)
     if not len(never):
         return []
     at_risk = rules.unmatched().eligibility(sets.leaders, never).integrals(np.ones(len(sets))) > 0
@@ -201,8 +204,10 @@ def report_no_chance(design: Design, sets: SampledRiskSets) -> list[str]:
             f"{'Matching' if rules.is_matched else 'The sampling'} gave "
             f"{counted(unmatched, 'subject')} ({share:.1%}) no chance of selection, so weighted "
             f"estimates leave them out.{where} A weighted analysis that this would bias is "
-            "refused. ConditionalLogit is not affected."
+            "refused."
         )
+        if all(rules.control_rules.values()):
+            message += " ConditionalLogit is not affected."
         serious = share > _UNMATCHED_SHARE or not with_sets.all()
         notes.append(warn(WeightWarning, message) if serious else message)
     if unseen > _UNSEEN_SHARE * design.cohort_size:

@@ -51,6 +51,7 @@ class MatchingRules(Stored):
     spells, owners : the rows of follow-up, and the subject of each.
     event_times : the time of each subject's first event; infinite for a non-case.
     strata, levels : each subject's matching stratum and counter-matching level.
+    reuse, future_cases : whether an earlier set's control, and whether a case, may be a control.
     """
 
     spells: FollowUp
@@ -59,6 +60,8 @@ class MatchingRules(Stored):
     strata: Groups
     levels: Groups
     calipers: list[Caliper]
+    reuse: bool = True
+    future_cases: bool = True
 
     @classmethod
     def read(
@@ -70,8 +73,12 @@ class MatchingRules(Stored):
         match: Columns | None,
         caliper: Mapping[str, float] | None,
         counter_match: Columns | None,
+        **control_rules: bool,
     ) -> MatchingRules:
         """Read the design's arguments, and record their columns in the reader."""
+        for name, allowed in control_rules.items():
+            if not isinstance(allowed, (bool, np.bool_)):
+                raise TypeError(f"{name} must be True or False; got {allowed!r}.")
         subjects, data = reader.subjects, reader.data
         spells = FollowUp.read(
             None if entry is None else subjects.column(data, entry, "entry"),
@@ -96,12 +103,22 @@ class MatchingRules(Stored):
                 f"{len(levels):,}. Group a continuous variable first."
             )
         calipers = _read_calipers(reader, caliper)
-        return cls(spells, subjects.codes, event_times, strata, levels, calipers)
+        return cls(spells, subjects.codes, event_times, strata, levels, calipers, **control_rules)
 
     @cached_property
     def is_case(self) -> Bools:
         """Whether each subject has an event."""
         return np.isfinite(self.event_times)
+
+    @property
+    def control_rules(self) -> dict[str, bool]:
+        """The arguments that say who may serve as a control."""
+        return {"reuse": self.reuse, "future_cases": self.future_cases}
+
+    @cached_property
+    def may_serve(self) -> Bools:
+        """Whether each subject may be a control at all."""
+        return ~self.is_case | self.future_cases
 
     @property
     def is_matched(self) -> bool:
@@ -117,6 +134,16 @@ class MatchingRules(Stored):
             np.minimum.at(entries, self.owners, self.spells.entry)
         return entries
 
+    @property
+    def has_late_entry(self) -> bool:
+        """Whether anyone comes to be at risk after the first event, at entry or after a gap."""
+        entry, exit = self.spells.entry, self.spells.exit
+        if entry is None:
+            return False
+        order = np.lexsort((entry, self.owners))
+        continues = (np.diff(self.owners[order]) == 0) & (entry[order[1:]] == exit[order[:-1]])
+        return bool((entry[order][np.append(True, ~continues)] >= self.event_times.min()).any())
+
     def variables(self) -> dict[str, Any]:
         """Return each subject's value of every variable that was matched or counter-matched on."""
         near = {caliper.name: caliper.values for caliper in self.calipers}
@@ -131,10 +158,18 @@ class MatchingRules(Stored):
         """Return the pool that each subject would be drawn from for the set beside it."""
         return sets * len(self.levels) + self.levels.codes[subjects]
 
+    def count_eligible(
+        self, eligibility: Eligibility, cases: Ints, case_pools: Ints, counts: Floats
+    ) -> Floats:
+        """For each pool, add up the ``counts`` of those who may be its controls."""
+        counts = counts * self.may_serve
+        totals = eligibility.totals(counts)
+        return totals - np.bincount(case_pools, counts[cases], len(totals))
+
     def eligibility(self, cases: Ints, among: Ints | None = None) -> Eligibility:
         """Relate the subjects, or those ``among``, to the pools of a set for each of ``cases``.
 
-        A case is eligible for its own set here.
+        This is who is at risk and matched, a set's own case included. The last condition is time.
         """
         spells, subjects, owners = self.spells, self.owners, self.owners
         size, level_count = len(self.event_times), len(self.levels)

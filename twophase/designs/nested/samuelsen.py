@@ -14,7 +14,7 @@ from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.eligibility import Eligibility
 from twophase.designs.nested.sets import SampledRiskSets
 
-_NEGLIGIBLE = 1e-12  # what rounding can leave of an empty sum
+NEGLIGIBLE = 1e-12  # what rounding can leave of an empty sum
 
 
 def pool_hazards(drawn: Ints, available: Ints) -> Floats:
@@ -24,10 +24,14 @@ def pool_hazards(drawn: Ints, available: Ints) -> Floats:
 
 def control_hazards(sets: SampledRiskSets, eligibility: Eligibility) -> Floats:
     """Return minus the log of each subject's probability of never being drawn as a control."""
+    if not sets.rules.reuse:
+        with np.errstate(divide="ignore"):
+            return np.abs(np.log(sets.depletion.unused))
     whole = (sets.drawn == sets.available) & (sets.drawn > 0)
     by_pool = np.array([pool_hazards(sets.drawn, sets.available), whole])
     sums = eligibility.integrals(by_pool)
     sums[:, sets.cases] -= by_pool[:, sets.case_pools]
+    sums *= sets.rules.may_serve
     return np.where(sums[1] > 0.5, np.inf, np.maximum(sums[0], 0.0))
 
 
@@ -52,33 +56,49 @@ class SamuelsenSample:
         self.eligibility = sets.rules.eligibility(sets.leaders, sample)
         self.case_places = np.searchsorted(sample, sets.cases)
         self.raffled = (self.outright > 0) & (self.outright < 1)
+        self.may_serve = sets.rules.may_serve[sample]
 
     @cached_property
-    def _repulsions(self) -> tuple[Floats, float, Floats]:
-        """The coefficient of each pool, that of a random choice of cases, and each subject's sum."""
-        sets = self.sets
-        pools = _repulsion(sets.drawn, sets.available)
-        cases = float(_repulsion(np.array(len(sets.cases)), sets.rules.is_case.sum()))
-        return pools, cases, self._integrals(pools) + cases * self.raffled
+    def _repulsions(self) -> tuple[Floats, Floats]:
+        """The coefficient of each pool, and each subject's sum of them."""
+        pools = _repulsion(self.sets.drawn, self.sets.available)
+        return pools, self._integrals(pools)
+
+    @cached_property
+    def _factors(self) -> Floats:
+        """Independent sampling's variance for a unit of influence."""
+        return (1 - self.inclusion) / self.inclusion**2
 
     def _integrals(self, by_pool: Floats) -> Floats:
         """Sum over the pools that could have drawn each subject, which a case's own could not."""
         sums = self.eligibility.integrals(by_pool)
         sums[..., self.case_places] -= by_pool[..., self.sets.case_pools]
-        return sums
+        return sums * self.may_serve
 
     def phase_two(self, influence: Floats) -> Floats:
         """Apply independent sampling's variance, less what a fixed number from each pool saves."""
-        pools, cases, own = self._repulsions
-        factor = (1 - self.inclusion) / self.inclusion**2
-        scaled = factor * influence.T
+        scaled = self._factors[:, None] * influence
+        variance = scaled - self._saved_by_pools(influence)
+        if self.raffled.any():  # a random choice of cases is one more pool
+            cases = _repulsion(np.array(len(self.sets.cases)), self.sets.rules.is_case.sum())
+            others = self.raffled @ scaled - scaled
+            variance -= cases * (self._factors * self.raffled)[:, None] * others
+        return variance
+
+    def _saved_by_pools(self, influence: Floats) -> Floats:
+        pools, own = self._repulsions
+        scaled = self._factors * self.may_serve * influence.T
         totals = self.eligibility.totals(scaled)
         if self.raffled.any():
             np.subtract.at(totals.T, self.sets.case_pools, scaled.T[self.case_places])
-        others = self._integrals(pools * totals) - own * scaled
-        if self.raffled.any():
-            others += np.outer(cases * (scaled @ self.raffled), self.raffled)
-        return (scaled - factor * others).T
+        return (self._factors * (self._integrals(pools * totals) - own * scaled)).T
+
+    def _perturbed_outright(self, multipliers: Floats) -> Floats:
+        """Count again the fraction of the cases that were chosen at random."""
+        if not self.raffled.any():
+            return self.outright
+        share = multipliers[self.sets.cases].sum() / multipliers[self.sets.rules.is_case].sum()
+        return np.where(self.raffled, share, self.outright)
 
     def perturbed_weights(self, multipliers: Floats, rng: np.random.Generator) -> Floats:
         """Return Cai and Zheng's perturbed weights, given a multiplier for each of the cohort.
@@ -98,21 +118,18 @@ class SamuelsenSample:
         by_pool = pool_hazards(sets.drawn, sets.available)
         per_draw = by_pool / np.maximum(sets.drawn, 1)
         after, before, squares = self._integrals(per_draw * np.array([perturbed, plain, by_pool]))
-        one_draw = np.maximum(squares, 0.0) / np.maximum(self.hazards, _NEGLIGIBLE)
+        one_draw = np.maximum(squares, 0.0) / np.maximum(self.hazards, NEGLIGIBLE)
         one_draw[places] = 0.0
         after, before = after + one_draw * own, before + one_draw
         one_draw[places] = per_draw[pools]
 
-        by_chance = (self.inclusion < 1) & (before > _NEGLIGIBLE) & (after > 0)
-        hazards, outright = self.hazards.copy(), self.outright
+        by_chance = (self.inclusion < 1) & (before > NEGLIGIBLE) & (after > 0)
+        hazards = self.hazards.copy()
         scale = hazards[by_chance] / before[by_chance]
         hazards[by_chance] = scale * after[by_chance]
-        if self.raffled.any():
-            share = multipliers[sets.cases].sum() / multipliers[sets.rules.is_case].sum()
-            outright = np.where(self.raffled, share, outright)
-        weights = own / inclusion_probabilities(hazards, outright)
+        weights = own / inclusion_probabilities(hazards, self._perturbed_outright(multipliers))
         odds_against = 1 / self.inclusion[by_chance] - 1
-        lost = np.maximum(scale * one_draw[by_chance] * odds_against, _NEGLIGIBLE)
+        lost = np.maximum(scale * one_draw[by_chance] * odds_against, NEGLIGIBLE)
         weights[by_chance] *= rng.gamma(1 / lost, lost)
         return weights
 
@@ -130,7 +147,7 @@ class SamuelsenSample:
             return places[sole], pools, 1.0 * sets.drawn - np.bincount(pools, None, len(sets.drawn))
         # The sets are not known, so these draws are imputed from their distribution.
         odds = np.expm1(pool_hazards(sets.drawn, sets.available))
-        passed_over = np.exp(-self.hazards) * (self.outright < 1)
+        passed_over = np.exp(-self.hazards) * (self.outright < 1) * self.may_serve
         passed_over[self.case_places] = 0.0
         chances = passed_over / np.maximum(-np.expm1(-self.hazards), 1e-300)
         pools = self.eligibility.choose_pools(odds, rng)

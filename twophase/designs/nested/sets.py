@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.columns import Column, as_groups, as_indicator, check_frame
-from twophase._inputs.subjects import Subjects, retyped_ids
+from twophase._inputs.columns import Column
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._numerics.eligibility import Eligibility
 from twophase._numerics.incidence_sampling import draw_controls, positions_in_runs
+from twophase._numerics.successive_sampling import Depletion, Turns, deplete, draw_in_turn
 from twophase._support.messages import check_count, counted, some
 from twophase._support.storage import Stored
 from twophase.designs.cells import by_stratum
@@ -33,7 +33,8 @@ class SampledRiskSets(Stored):
     ----------
     labels : each set's label.
     cases, case_sets : the subjects for whom controls were drawn, and the set of each.
-    available, drawn : the number of eligible controls in each pool, and of those chosen.
+    available, drawn : the number of eligible controls in each pool, and of those chosen. Earlier
+        sets' controls count as available, even if they may not be reused.
     short : whether each set has fewer controls than were wanted.
     controls, control_sets : each control's subject and set; None where they are not known.
     """
@@ -50,6 +51,10 @@ class SampledRiskSets(Stored):
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def __iter__(self) -> NoReturn:
+        # Without this, pandas would fill a column with copies of the object.
+        raise TypeError("For the members of the sets, use design.sets.")
 
     @cached_property
     def leaders(self) -> Ints:
@@ -89,6 +94,45 @@ class SampledRiskSets(Stored):
         subjects = np.concatenate([self.cases, self.controls])
         return sets[order], subjects[order], order < len(self.cases)
 
+    def turns(
+        self, eligibility: Eligibility, among: Ints | None = None, rows: Ints | None = None
+    ) -> Turns:
+        """Put the pools in the order of their times, with ties in that of the sets.
+
+        ``eligibility`` is of the subjects ``among``, or of all. ``rows`` gives its rows an order.
+        """
+        own_pools, may_serve = np.full(len(self.rules.is_case), -1), self.rules.may_serve
+        own_pools[self.cases] = self.case_pools
+        if among is not None:
+            own_pools, may_serve = own_pools[among], may_serve[among]
+        if rows is None:
+            rows = np.argsort(eligibility.owners, kind="stable")
+        return Turns(eligibility, rows[may_serve[eligibility.owners[rows]]], own_pools)
+
+    @cached_property
+    def depletion(self) -> Depletion:
+        """The chances of selection, where a control serves once."""
+        return deplete(self.turns(self.rules.eligibility(self.leaders)), self.drawn)
+
+    def count_used(self) -> Ints:
+        """Count the earlier sets' controls among each pool's available, where none serves twice."""
+        assert self.controls is not None
+        assert self.control_sets is not None
+        rules = self.rules
+        if not len(self.controls):
+            return np.zeros_like(self.drawn)
+        order = np.argsort(self.controls)
+        controls = self.controls[order]
+        at_risk = rules.eligibility(self.leaders, controls)
+        *calipers, time = at_risk.conditions
+        turns = np.full(len(rules.is_case), len(self.drawn))
+        turns[controls] = time.places[rules.pools_of(self.control_sets[order], controls)]
+        later = replace(time, first=np.maximum(time.first, turns[controls][at_risk.owners] + 1))
+        used = Eligibility([*calipers, later], at_risk.owners, len(controls))
+        own = self.case_pools[turns[self.cases] < time.places[self.case_pools]]
+        totals = np.rint(used.totals(np.ones(len(controls)))).astype(np.intp)
+        return totals - np.bincount(own, minlength=len(totals))
+
 
 def plan_sets(
     rules: MatchingRules, cases: Ints, wanted: Ints
@@ -96,17 +140,18 @@ def plan_sets(
     """Give each case a set, with the ``wanted`` controls from each pool or as many as it has."""
     eligibility = rules.eligibility(cases)
     sets = np.arange(len(cases))
-    available = _count_available(rules, eligibility, cases, sets)
+    available = count_available(rules, eligibility, cases, sets)
     short = np.asarray((available < wanted).reshape(len(cases), -1).any(axis=1))
     drawn, labels = np.minimum(wanted, available), pd.RangeIndex(1, len(cases) + 1)
     return SampledRiskSets(rules, labels, cases, sets, available, drawn, short), eligibility
 
 
-def _count_available(
+def count_available(
     rules: MatchingRules, eligibility: Eligibility, cases: Ints, case_sets: Ints
 ) -> Ints:
-    at_risk = np.rint(eligibility.totals(np.ones(eligibility.size))).astype(np.intp)
-    return at_risk - np.bincount(rules.pools_of(case_sets, cases), minlength=len(at_risk))
+    """Count the eligible controls of each pool."""
+    pools, everyone = rules.pools_of(case_sets, cases), np.ones(eligibility.size)
+    return np.rint(rules.count_eligible(eligibility, cases, pools, everyone)).astype(np.intp)
 
 
 def fill_sets(
@@ -121,10 +166,34 @@ def fill_sets(
     row_order = id_order
     if len(rules.owners) > len(id_order):
         row_order = np.lexsort((rules.spells.exit, np.argsort(id_order)[rules.owners]))
-    pools, controls = draw_controls(
-        eligibility, row_order, np.repeat(plan.cases, levels), plan.drawn, plan.available, rng
-    )
+    if rules.reuse:
+        rows, cases = row_order[rules.may_serve[rules.owners[row_order]]], plan.cases.repeat(levels)
+        pools, controls = draw_controls(eligibility, rows, cases, plan.drawn, plan.available, rng)
+    else:
+        pools, controls = draw_in_turn(plan.turns(eligibility, rows=row_order), plan.drawn, rng)
+        drawn = np.bincount(pools, minlength=len(plan.drawn))
+        ran_out = plan.by_set(drawn < plan.drawn).any(axis=1)
+        plan = replace(plan, drawn=drawn, short=plan.short | ran_out)
     return replace(plan, controls=controls, control_sets=pools // levels)
+
+
+def marked_cases(reader: CohortReader, rules: MatchingRules, cases: Column | None) -> Bools:
+    """Read which cases are given a set."""
+    if cases is None:
+        return rules.is_case
+    marked = reader.event(cases, "cases") & rules.is_case
+    if not marked.any():
+        raise ValueError(f"cases={reader.names['cases']!r} marks no subject with an event.")
+    return marked
+
+
+def number_of_cases(cases: Any, total: int) -> int:
+    """Read how many cases are chosen at random, from a number or a fraction."""
+    if isinstance(cases, (float, np.floating)) and 0 < cases <= 1:
+        return max(1, round(float(cases) * total))
+    if check_count("cases", cases) > total:
+        raise ValueError(f"cases is {cases:,}, but the cohort has {counted(total, 'case')}.")
+    return int(cases)
 
 
 def wanted_controls(
@@ -170,88 +239,6 @@ def _read_controls(reader: CohortReader, cases: Ints, spec: int | Column | None)
             f"{some(counts[invalid])} for {reader.subjects.describe(cases[invalid])}."
         )
     return np.minimum(counts, MAX_MEMBERS).astype(np.intp)
-
-
-def read_sets(
-    frame: pd.DataFrame, subjects: Subjects, rules: MatchingRules
-) -> tuple[SampledRiskSets, Eligibility]:
-    """Read declared sets, and refuse any that the rules could not have given."""
-    labels, sets, members, is_case = _read_members(frame, subjects)
-
-    def refuse(bad: Bools, problem: str) -> None:
-        if bad.any():
-            named = labels[np.unique(sets[bad])]
-            who = subjects.describe(np.unique(members[bad]))
-            raise ValueError(f"In {counted(len(named), 'set')} ({some(named)}), {who} {problem}.")
-
-    doubled = pd.Index(sets * len(subjects) + members).duplicated()
-    refuse(doubled, "appear twice. Remove the doubled rows")
-    refuse(np.bincount(sets, is_case)[sets] == 0, "have no case. Remove such sets")
-    refuse(is_case & ~rules.is_case[members], "are listed as cases but have no event in the data")
-    repeated = np.bincount(members[is_case], minlength=len(subjects)) > 1
-    refuse(is_case & repeated[members], "are the case of several sets. Merge those sets")
-    cases, case_sets = members[is_case], sets[is_case]
-    leaders = cases[group_representatives(case_sets, len(labels))]
-    shared = (rules.event_times, rules.strata.codes, *(c.values for c in rules.calipers))
-    differs = np.logical_or.reduce([values[members] != values[leaders[sets]] for values in shared])
-    refuse(is_case & differs, "differ from the set's other cases in event time or matched values")
-
-    lone = _cases_with_nobody_eligible(rules, cases)
-    cases, leaders = np.append(cases, lone), np.append(leaders, lone)
-    case_sets = np.append(case_sets, len(labels) + np.arange(len(lone)))
-    eligibility = rules.eligibility(leaders)
-    pools = rules.pools_of(sets, members)
-    refuse(
-        ~_is_eligible(eligibility, members, pools),
-        "were not eligible as controls: a control is at risk at the case's time "
-        "(entry < t <= exit), and meets match= and caliper=",
-    )
-    available = _count_available(rules, eligibility, cases, case_sets)
-    drawn = np.bincount(pools[~is_case], minlength=len(available))
-    totals = drawn.reshape(len(leaders), -1).sum(axis=1)
-    short = totals < max(np.bincount(totals).argmax(), 1)
-    controls = members[~is_case], sets[~is_case]
-    labels = _with_new_labels(labels, subjects.ids[lone])
-    found = SampledRiskSets(rules, labels, cases, case_sets, available, drawn, short, *controls)
-    return found, eligibility
-
-
-def _read_members(frame: pd.DataFrame, subjects: Subjects) -> tuple[pd.Index, Ints, Ints, Bools]:
-    check_frame(frame, "sets")
-    id_name: Any = "id" if "id" in frame.columns else subjects.id_name
-    if not {"set", id_name, "case"} <= set(frame.columns):
-        raise ValueError(f"sets needs the columns set, id and case; it has {some(frame.columns)}.")
-    listed = Subjects.read(frame, id_name)
-    numbers = subjects.ids.to_flat_index().get_indexer(listed.ids.to_flat_index())
-    if (numbers < 0).any():
-        advice = "" if subjects.id_name else " With no id=, the ids are the data's index."
-        advice = retyped_ids(subjects.ids, listed.ids[numbers < 0]) or advice
-        raise ValueError(f"sets lists {listed.describe(numbers < 0)} whom the data lacks.{advice}")
-    groups = as_groups(listed.column(frame, "set", "sets"))
-    is_case = as_indicator(listed.column(frame, "case", "sets"))
-    return pd.Index(groups.labels), groups.codes, numbers[listed.codes], is_case
-
-
-def _cases_with_nobody_eligible(rules: MatchingRules, listed: Ints) -> Ints:
-    """Find the unlisted cases for whom no control could be drawn; other software drops them."""
-    others = np.setdiff1d(np.flatnonzero(rules.is_case), listed, assume_unique=True)
-    if not len(others):
-        return others
-    available = _count_available(rules, rules.eligibility(others), others, np.arange(len(others)))
-    return others[~available.reshape(len(others), -1).any(axis=1)]
-
-
-def _with_new_labels(labels: pd.Index, ids: pd.Index) -> pd.Index:
-    if not len(ids):
-        return labels
-    if labels.dtype.kind == "i":
-        return labels.append(pd.Index(labels.max() + 1 + np.arange(len(ids))))
-    return labels.append(pd.Index([f"case {label}" for label in ids]))
-
-
-def _is_eligible(eligibility: Eligibility, members: Ints, pools: Ints) -> Bools:
-    pairs, rows = rows_of(members, eligibility.owners, eligibility.size)
-    return np.bincount(pairs, eligibility.holds(rows, pools[pairs]), len(members)) > 0
 
 
 def rows_of(members: Ints, owners: Ints, size: int) -> tuple[Ints, Ints]:
