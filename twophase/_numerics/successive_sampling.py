@@ -96,13 +96,16 @@ class Depletion(NamedTuple):
     unused: Floats
 
 
-def deplete(turns: Turns, drawn: Ints) -> Depletion:
-    """Take each pool's share to be its number ``drawn`` over its expected number unused."""
-    shares, unused = np.zeros(len(drawn)), np.ones(turns.eligibility.size)
+def deplete(turns: Turns, wanted: Ints) -> Depletion:
+    """Take each pool's share to be the number ``wanted`` over its expected number unused.
+
+    The numbers really drawn would not do: a pool is short just when its subjects are all sampled.
+    """
+    shares, unused = np.zeros(len(wanted)), np.ones(turns.eligibility.size)
     for block in turns:
         chances = unused[block.subjects]
         for pool, eligible in zip(block.pools, block.eligible, strict=True):
-            if count := drawn[pool]:
+            if count := wanted[pool]:
                 inside = chances * eligible
                 expected = inside.sum()
                 shares[pool] = count / expected if expected > count + _ROUNDING else 1.0

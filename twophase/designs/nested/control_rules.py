@@ -24,9 +24,10 @@ def refuse_undeclared_rules(sets: SampledRiskSets, eligibility: Eligibility) -> 
     if may_be_once and _is_beyond_chance(sets.drawn, sets.available, sets.count_used()):
         findings["reuse=False"] = "no control is in two sets"
     if may_be_non_cases:
-        cases = rules.count_eligible(eligibility, sets.cases, sets.case_pools, 1.0 * rules.is_case)
-        available = sets.available if rules.reuse else sets.available - sets.count_used()
-        if _is_beyond_chance(sets.drawn, available, np.rint(cases).astype(np.intp)):
+        cases = rules.count_eligible(
+            eligibility, sets.cases, sets.case_pools, rules.is_case.astype(np.float64)
+        )
+        if _is_beyond_chance(sets.drawn, sets.count_unused(), np.rint(cases).astype(np.intp)):
             findings["future_cases=False"] = "no control becomes a case"
     if findings:
         raise ValueError(
@@ -84,7 +85,8 @@ def conditional_obstacle(sets: SampledRiskSets) -> str | None:
         return None
     # The likelihood lacks an offset, the log chance of being unused. Its spread bounds the bias.
     turns = sets.turns(rules.eligibility(sets.leaders))
-    bias = np.sqrt(unevenness(turns, sets.depletion.shares) @ (sets.drawn / sets.sizes))
+    as_controls = sets.planned / (sets.sizes + sets.shortfall)
+    bias = np.sqrt(unevenness(turns, sets.depletion.shares) @ as_controls)
     if bias <= MOST_BIAS:
         return None
     return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -71,11 +72,22 @@ def read_sets(
         "were not eligible as controls: a control is at risk at the case's time "
         "(entry < t <= exit), and meets match= and caliper=",
     )
-    if not len(unlisted):
-        return found, eligibility
-    # Other software drops the cases for whom no control could be drawn.
-    spare = found.available if rules.reuse else found.available - found.count_used()
-    return with_empty_sets(unlisted[~found.by_set(spare)[len(labels) :].any(axis=1)])
+    if len(unlisted):  # other software drops the cases for whom no control could be drawn
+        has_unused = found.by_set(found.count_unused())[len(labels) :].any(axis=1)
+        found, eligibility = with_empty_sets(unlisted[~has_unused])
+    return (found if rules.reuse else replace(found, shortfall=_shortfall(found))), eligibility
+
+
+def _shortfall(sets: SampledRiskSets) -> Ints:
+    """Take a pool that ran out to have wanted as many members a case as is usual at its level."""
+    ran_out, sizes = sets.by_set(sets.count_unused() == sets.drawn), sets.by_set(sets.sizes)
+    cases = np.bincount(sets.case_sets)[:, None]
+    usual = [
+        each.max() if out.all() else np.median(each[~out])
+        for each, out in zip((sizes / cases).T, ran_out.T, strict=True)
+    ]
+    missing = (ran_out * (np.rint(cases * usual) - sizes)).ravel().astype(np.intp)
+    return missing.clip(0, sets.available - sets.drawn)
 
 
 def _read_members(frame: pd.DataFrame, subjects: Subjects) -> tuple[pd.Index, Ints, Ints, Bools]:

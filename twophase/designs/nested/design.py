@@ -128,17 +128,8 @@ class NestedCaseControl(Design):
                 "new study, use NestedCaseControl.draw."
             )
         reader = CohortReader(data, id)
-        rules = MatchingRules.read(
-            reader,
-            time,
-            event,
-            entry,
-            match,
-            caliper,
-            counter_match,
-            reuse=reuse,
-            future_cases=future_cases,
-        )
+        rules = MatchingRules.read(reader, time, event, entry, match, caliper, counter_match)
+        rules = rules.restricted(reuse=reuse, future_cases=future_cases)
         is_sampled = None
         if sampled is None:
             risk_sets, eligibility = read_sets(sets, reader.subjects, rules)
@@ -207,17 +198,8 @@ class NestedCaseControl(Design):
         if per_level is not None and not np.array_equal(controls_per_case, 1):
             raise ValueError("Give controls_per_case or per_level, and not both.")
         reader = CohortReader(data, id)
-        rules = MatchingRules.read(
-            reader,
-            time,
-            event,
-            entry,
-            match,
-            caliper,
-            counter_match,
-            reuse=reuse,
-            future_cases=future_cases,
-        )
+        rules = MatchingRules.read(reader, time, event, entry, match, caliper, counter_match)
+        rules = rules.restricted(reuse=reuse, future_cases=future_cases)
         generator, id_order = np.random.default_rng(rng), reader.subjects.id_order()
         at_random = isinstance(cases, Real)
         chosen = id_order[marked_cases(reader, rules, None if at_random else cases)[id_order]]

@@ -73,12 +73,8 @@ class MatchingRules(Stored):
         match: Columns | None,
         caliper: Mapping[str, float] | None,
         counter_match: Columns | None,
-        **control_rules: bool,
     ) -> MatchingRules:
         """Read the design's arguments, and record their columns in the reader."""
-        for name, allowed in control_rules.items():
-            if not isinstance(allowed, (bool, np.bool_)):
-                raise TypeError(f"{name} must be True or False; got {allowed!r}.")
         subjects, data = reader.subjects, reader.data
         spells = FollowUp.read(
             None if entry is None else subjects.column(data, entry, "entry"),
@@ -103,7 +99,15 @@ class MatchingRules(Stored):
                 f"{len(levels):,}. Group a continuous variable first."
             )
         calipers = _read_calipers(reader, caliper)
-        return cls(spells, subjects.codes, event_times, strata, levels, calipers, **control_rules)
+        return cls(spells, subjects.codes, event_times, strata, levels, calipers)
+
+    def restricted(self, *, reuse: bool, future_cases: bool) -> MatchingRules:
+        """Return these rules with the arguments that say who may serve as a control."""
+        rules = replace(self, reuse=reuse, future_cases=future_cases)
+        for name, allowed in rules.control_rules.items():
+            if not isinstance(allowed, (bool, np.bool_)):
+                raise TypeError(f"{name} must be True or False; got {allowed!r}.")
+        return rules
 
     @cached_property
     def is_case(self) -> Bools:

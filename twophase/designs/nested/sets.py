@@ -37,6 +37,7 @@ class SampledRiskSets(Stored):
         sets' controls count as available, even if they may not be reused.
     short : whether each set has fewer controls than were wanted.
     controls, control_sets : each control's subject and set; None where they are not known.
+    shortfall : how many more controls each pool would have given, had they not been used before.
     """
 
     rules: MatchingRules
@@ -48,6 +49,7 @@ class SampledRiskSets(Stored):
     short: Bools
     controls: Ints | None = None
     control_sets: Ints | None = None
+    shortfall: Ints | int = 0
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -81,6 +83,11 @@ class SampledRiskSets(Stored):
         """The number of the set's members from each pool, its cases included."""
         return self.at_risk - self.available + self.drawn
 
+    @property
+    def planned(self) -> Ints:
+        """The number that each pool gives unless it runs out."""
+        return self.drawn + self.shortfall
+
     def by_set(self, values: Any) -> Any:
         """Arrange a value per pool as sets by levels."""
         return values.reshape(len(self), -1)
@@ -112,7 +119,11 @@ class SampledRiskSets(Stored):
     @cached_property
     def depletion(self) -> Depletion:
         """The chances of selection, where a control serves once."""
-        return deplete(self.turns(self.rules.eligibility(self.leaders)), self.drawn)
+        return deplete(self.turns(self.rules.eligibility(self.leaders)), self.planned)
+
+    def count_unused(self) -> Ints:
+        """Count those whom each pool had to choose from at its turn."""
+        return self.available if self.rules.reuse else self.available - self.count_used()
 
     def count_used(self) -> Ints:
         """Count the earlier sets' controls among each pool's available, where none serves twice."""
@@ -173,7 +184,7 @@ def fill_sets(
         pools, controls = draw_in_turn(plan.turns(eligibility, rows=row_order), plan.drawn, rng)
         drawn = np.bincount(pools, minlength=len(plan.drawn))
         ran_out = plan.by_set(drawn < plan.drawn).any(axis=1)
-        plan = replace(plan, drawn=drawn, short=plan.short | ran_out)
+        plan = replace(plan, drawn=drawn, short=plan.short | ran_out, shortfall=plan.drawn - drawn)
     return replace(plan, controls=controls, control_sets=pools // levels)
 
 

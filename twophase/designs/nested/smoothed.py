@@ -232,7 +232,7 @@ def _refuse_codes(design: NestedCaseControl) -> None:
 def _unmatched_hazards(design: NestedCaseControl) -> Floats:
     """Return ``control_hazards`` as if the same sets had been drawn with no matching."""
     sets = design.risk_sets
-    controls = sets.by_set(sets.drawn).sum(axis=1)
+    controls = sets.by_set(sets.planned).sum(axis=1)
     return control_hazards(*plan_sets(sets.rules.unmatched(), sets.leaders, controls))
 
 
