@@ -99,3 +99,33 @@ def draw(data, rng=1, **options):
 
 def declare(data, **options):
     return tp.NestedCaseControl(data, "time", "event", id="id", **options)
+
+
+CONTROL_RULES = {
+    "once": {"reuse": False},
+    "non-cases": {"future_cases": False},
+    "both": {"reuse": False, "future_cases": False},
+}
+
+
+def common_outcome(rng, size=2000, effect=0.9, rate=0.0197, skewed=False, staggered=False):
+    """Return a cohort with about 410 cases in 2,000. With x and z at 0 the risk by 10 is 0.179."""
+    rng = np.random.default_rng(rng)
+    x, z = rng.normal(size=size), rng.integers(2, size=size) - 0.5
+    # Those who enter late have higher markers, and are the likelier to be unused.
+    entry = np.clip(2 + 2 * x + rng.normal(size=size), 0, 8) * staggered
+    if skewed:
+        x = np.exp(0.75 * x) - 1
+    onset = entry + rng.exponential(np.exp(-effect * x - 0.3 * z) / rate)
+    end = np.minimum(entry + rng.exponential(45, size), 10)
+    return pd.DataFrame(
+        {
+            "id": np.arange(size),
+            "entry": entry,
+            "time": np.minimum(onset, end),
+            "event": 1 * (onset < end),
+            "age": rng.uniform(50, 60, size),
+            "x": x,
+            "z": z,
+        }
+    )

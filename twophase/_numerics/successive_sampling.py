@@ -24,11 +24,10 @@ _ROUNDING = 1e-9
 
 
 class Block(NamedTuple):
-    """Consecutive pools, by the subjects who may be in them. ``at_risk`` has their own cases too."""
+    """Who is eligible for some consecutive pools, which are in rows."""
 
     pools: Ints
     subjects: Ints
-    at_risk: Bools
     eligible: Bools
 
     def unused(self, start: Floats, shares: Floats) -> Floats:
@@ -71,7 +70,7 @@ class Turns:
             at_risk = np.logical_or.reduceat(at_risk, leading, axis=1)
         subjects = owners[leading]
         eligible = at_risk & (self.own_pools[subjects] != pools[:, None])
-        return Block(pools, subjects, at_risk, eligible)
+        return Block(pools, subjects, eligible)
 
 
 def draw_in_turn(turns: Turns, wanted: Ints, rng: np.random.Generator) -> tuple[Ints, Ints]:
@@ -90,39 +89,39 @@ def draw_in_turn(turns: Turns, wanted: Ints, rng: np.random.Generator) -> tuple[
 
 
 class Depletion(NamedTuple):
-    """Each pool's share, and each subject's probability of never being drawn."""
+    """What the pools leave.
+
+    Attributes
+    ----------
+    shares : each pool's share.
+    unevenness : the mean square of q over its squared mean, less 1, in each pool at its turn.
+    unused : each subject's probability of never being drawn.
+    """
 
     shares: Floats
+    unevenness: Floats
     unused: Floats
 
 
-def deplete(turns: Turns, wanted: Ints) -> Depletion:
+def deplete(turns: Turns, wanted: Ints, available: Ints) -> Depletion:
     """Take each pool's share to be the number ``wanted`` over its expected number unused.
 
     The numbers really drawn would not do: a pool is short just when its subjects are all sampled.
     """
-    shares, unused = np.zeros(len(wanted)), np.ones(turns.eligibility.size)
+    (shares, unevenness), unused = np.zeros((2, len(wanted))), np.ones(turns.eligibility.size)
     for block in turns:
         chances = unused[block.subjects]
         for pool, eligible in zip(block.pools, block.eligible, strict=True):
-            if count := wanted[pool]:
-                inside = chances * eligible
-                expected = inside.sum()
+            inside = chances * eligible
+            expected, count = inside.sum(), wanted[pool]
+            if count and expected > _ROUNDING:
+                unevenness[pool] = available[pool] * (inside @ inside) / expected**2 - 1
+            if count:
                 shares[pool] = count / expected if expected > count + _ROUNDING else 1.0
-                chances -= shares[pool] * inside
+            inside *= shares[pool]
+            chances -= inside
         unused[block.subjects] = chances
-    return Depletion(shares, unused)
-
-
-def unevenness(turns: Turns, shares: Floats) -> Floats:
-    """Return the squared coefficient of variation of q among each pool's subjects at risk."""
-    squares, unused = np.zeros(len(shares)), np.ones(turns.eligibility.size)
-    for block in turns:
-        chances = block.unused(unused[block.subjects], shares)
-        unused[block.subjects], inside = chances[-1], chances[:-1] * block.at_risk
-        spread = block.at_risk.sum(axis=1) * np.einsum("ki,ki->k", inside, inside)
-        squares[block.pools] = spread / np.maximum(inside.sum(axis=1) ** 2, _ROUNDING) - 1
-    return np.maximum(squares, 0.0)
+    return Depletion(shares, np.maximum(unevenness, 0.0), unused)
 
 
 @dataclass(frozen=True)

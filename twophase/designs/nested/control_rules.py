@@ -8,7 +8,6 @@ from scipy.special import gammaln
 
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.eligibility import Eligibility
-from twophase._numerics.successive_sampling import unevenness
 from twophase.designs.nested.sets import SampledRiskSets
 from twophase.designs.reach import MOST_BIAS
 
@@ -84,9 +83,8 @@ def conditional_obstacle(sets: SampledRiskSets) -> str | None:
     if not (rules.calipers or rules.has_late_entry):
         return None
     # The likelihood lacks an offset, the log chance of being unused. Its spread bounds the bias.
-    turns = sets.turns(rules.eligibility(sets.leaders))
     as_controls = sets.planned / (sets.sizes + sets.shortfall)
-    bias = np.sqrt(unevenness(turns, sets.depletion.shares) @ as_controls)
+    bias = np.sqrt(sets.depletion.unevenness @ as_controls)
     if bias <= MOST_BIAS:
         return None
     return (

@@ -119,7 +119,9 @@ class SampledRiskSets(Stored):
     @cached_property
     def depletion(self) -> Depletion:
         """The chances of selection, where a control serves once."""
-        return deplete(self.turns(self.rules.eligibility(self.leaders)), self.planned)
+        return deplete(
+            self.turns(self.rules.eligibility(self.leaders)), self.planned, self.available
+        )
 
     def count_unused(self) -> Ints:
         """Count those whom each pool had to choose from at its turn."""
