@@ -6,12 +6,26 @@ import numpy as np
 from scipy import stats
 from scipy.special import gammaln
 
+from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.eligibility import Eligibility
+from twophase.designs.nested.matching import MatchingRules
 from twophase.designs.nested.sets import SampledRiskSets
 from twophase.designs.reach import MOST_BIAS
 
 _BEYOND_CHANCE = 1e-6
+
+
+def refuse_barred_cases(subjects: Subjects, rules: MatchingRules, outright: Floats) -> None:
+    """Refuse cases who could be sampled neither as cases nor as controls."""
+    barred = ~rules.may_serve & (outright == 0)
+    if barred.any():
+        raise ValueError(
+            f"Among the cases, {subjects.describe(barred)} have no set, and future_cases=False bars "
+            "them as controls, so nobody in the sample could stand for them. If they are measured "
+            "anyway, give also_sampled=. If the rule bars only the cases with a set, make those the "
+            "event."
+        )
 
 
 def refuse_undeclared_rules(sets: SampledRiskSets, eligibility: Eligibility) -> None:
@@ -57,9 +71,9 @@ def refuse_too_many_controls(
     others[sets.cases] = False
     draws, found = sets.drawn.sum(), (is_sampled & others).sum()
     expected = -np.expm1(-hazards[others]).sum()
-    if not left_out or found > draws:
+    if not left_out:
         return
-    if stats.poisson.cdf(draws - found, max(draws - expected, 0.0)) < _BEYOND_CHANCE:
+    if stats.poisson.cdf(max(draws - found, 0), max(draws - expected, 0.0)) < _BEYOND_CHANCE:
         raise ValueError(
             f"The sample has {found:,} distinct controls, where {draws:,} draws would give about "
             f"{expected:,.0f}; chance gives so many less than once in a million. Give "

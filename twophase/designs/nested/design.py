@@ -19,6 +19,7 @@ from twophase.designs.cells import split_by_case
 from twophase.designs.cohort import CohortReader
 from twophase.designs.nested.control_rules import (
     conditional_obstacle,
+    refuse_barred_cases,
     refuse_too_many_controls,
     refuse_undeclared_rules,
 )
@@ -235,6 +236,7 @@ class NestedCaseControl(Design):
             certain = reader.event(also_sampled, "also_sampled")
             is_sampled, self.outright[certain] = is_sampled | certain, 1.0
             outcome_names.append(reader.names["also_sampled"])
+        refuse_barred_cases(reader.subjects, rules, self.outright)
         entered = {reader.names["entry"]: rules.entries} if rules.entries.any() else {}
         super().__init__(
             reader.cohort,
@@ -284,11 +286,8 @@ class NestedCaseControl(Design):
     @property
     def valid_estimators(self) -> str:  # type: ignore[override]
         """What a refusal names instead."""
-        modelled = "SieveCoxPH, SieveGLM and MultipleImputation"
-        if self._barred_cases.any():
-            return modelled
         if self._obstacle:
-            return f"{modelled}; and {Design.valid_estimators}"
+            return f"SieveCoxPH; MultipleImputation; {Design.valid_estimators}"
         return (
             f"{Design.valid_estimators}, and ConditionalLogit for the design's own endpoint if its "
             "sets are known"
@@ -324,19 +323,8 @@ class NestedCaseControl(Design):
         """
         return SmoothedNestedCaseControl(self, formula, data)
 
-    @property
-    def _barred_cases(self) -> Bools:
-        return ~self.risk_sets.rules.may_serve & (self.outright == 0)
-
     def require_weights(self) -> None:
-        """Refuse if some cases had no chance. Each analysis asks ``reach`` about the non-cases."""
-        if self._barred_cases.any():
-            who = self.subjects.describe(self._barred_cases)
-            self.refuse(
-                "Weighting",
-                f"a chance of selection for every case, but {who} have no set, and under "
-                "future_cases=False cannot be controls",
-            )
+        """Allow weighting: each analysis asks ``reach`` about those who had no chance."""
 
     @cached_property
     def reach(self) -> Reach:

@@ -190,8 +190,7 @@ def name_conditional_fit(sets: SampledRiskSets, reach: Reach, analysis: Analysis
 
 def report_no_chance(design: Design, sets: SampledRiskSets) -> list[str]:
     """Count the subjects whom no weight stands for, and warn if they are more than a few."""
-    rules, notes = sets.rules, []
-    never = np.flatnonzero((design.inclusion == 0) & rules.may_serve)
+    never, rules, notes = np.flatnonzero(design.inclusion == 0), sets.rules, []
     if not len(never):
         return []
     at_risk = rules.unmatched().eligibility(sets.leaders, never).integrals(np.ones(len(sets))) > 0
@@ -206,7 +205,7 @@ def report_no_chance(design: Design, sets: SampledRiskSets) -> list[str]:
             f"estimates leave them out.{where} A weighted analysis that this would bias is "
             "refused."
         )
-        if all(rules.control_rules.values()):
+        if not conditional_obstacle(sets):
             message += " ConditionalLogit is not affected."
         serious = share > _UNMATCHED_SHARE or not with_sets.all()
         notes.append(warn(WeightWarning, message) if serious else message)

@@ -48,7 +48,6 @@ class SmoothedNestedCaseControl(Design):
     def __init__(
         self, source: NestedCaseControl, formula: str | None, data: pd.DataFrame | None
     ) -> None:
-        source.require_weights()
         self.source = source
         hazards = _unmatched_hazards(source)
         self.modelled: Ints = np.flatnonzero((source.outright == 0) & (hazards > 0))
