@@ -50,8 +50,20 @@ def test_a_sample_with_too_many_controls_for_the_declared_rules(rule):
     assert not declare(data, sampled=sampled, controls_per_case=1, **CONTROL_RULES[rule]).notes
 
 
+@pytest.mark.parametrize("rule", CONTROL_RULES)
+@pytest.mark.parametrize("match", [None, "z"])
+def test_only_the_sampled_rows_do_not_pass_for_a_cohort(rule, match):
+    data, options = common_outcome(0), CONTROL_RULES[rule] | {"match": match}
+    data["time"] = data["time"].where(data["event"] == 1, 10)
+    drawn = draw(data, **options)
+    rows = data[drawn.sampled].assign(sampled=True)
+    for source in ({"sets": drawn.sets}, {"sampled": "sampled", "controls_per_case": 1}):
+        with pytest.raises(ValueError, match="only the sampled rows"):
+            declare(rows, **source, **options)
+
+
 def test_the_limit_is_one_in_a_million():
-    """Each case has a pool of two, and avoids the earlier control, or the later case, half the time."""
+    """In each family the second case misses the first one's control half the time."""
 
     def study(pairs):
         data = pd.DataFrame({"time": [1, 2, 3, 3] * pairs, "event": [1, 1, 0, 0] * pairs})

@@ -192,6 +192,7 @@ def test_when_the_pool_runs_out():
     assert not design.covariance_by_phase(data["time"]).phase_two.any()
     assert np.isfinite(design.resample(1)).all()
     assert "1, of which 1 have no control" in str(design.summary())
+    assert (declare(data, sets=design.sets[:4], **CONTROL_RULES["both"]).weights == 1).all()
 
 
 def test_absolute_risks_are_unbiased(rule):

@@ -30,6 +30,7 @@ from twophase.designs.nested.diagnostics import (
     name_conditional_fit,
     report_no_chance,
     report_undeclared_matching,
+    report_unlikely_sample,
 )
 from twophase.designs.nested.matching import MatchingRules
 from twophase.designs.nested.samuelsen import (
@@ -150,12 +151,14 @@ class NestedCaseControl(Design):
                 "random_cases=False if they were chosen by a rule, such as subtype or date."
             )
         self._set_up(reader, risk_sets, eligibility, bool(random_cases), also_sampled, is_sampled)
-        self.notes += check_declared_sample(self, risk_sets.cases)
+        check_declared_sample(self, risk_sets)
         if by_sets:
-            self.notes += report_undeclared_matching(self, risk_sets, eligibility, data)
             refuse_undeclared_rules(risk_sets, eligibility)
         else:
             refuse_too_many_controls(risk_sets, self.is_sampled, self.hazards, self.outright)
+        self.notes += report_unlikely_sample(self)
+        if by_sets:
+            self.notes += report_undeclared_matching(self, risk_sets, eligibility, data)
         self.notes += report_no_chance(self, risk_sets)
 
     @classmethod
@@ -193,6 +196,8 @@ class NestedCaseControl(Design):
         cases : int, float, str or Series, optional
             Sample for only some cases: a number or a fraction to choose at random, or an
             indicator of those to take.
+        reuse, future_cases : bool
+            With False, a control serves in one set only; and no case is ever a control.
         rng : int or Generator, optional
             The same seed draws the same sets, whatever the order of the rows.
         """

@@ -27,9 +27,10 @@ _COMPARED_SETS = 500
 _BEYOND_CHANCE = 25  # redrawn sets unlike every declared one; by chance, about 2**-25
 
 
-def check_declared_sample(design: Design, cases: Ints) -> list[str]:
-    """Refuse a sample that the declared rules could not give, and warn of an unlikely one."""
+def check_declared_sample(design: Design, sets: SampledRiskSets) -> None:
+    """Refuse a sample that the declared rules could not give."""
     subjects, chances, is_sampled = design.subjects, design.inclusion, design.is_sampled
+    cases = sets.cases
     if not is_sampled[cases].all():
         raise ValueError(
             f"Among the cases, {subjects.describe(cases[~is_sampled[cases]])} are not marked as "
@@ -41,12 +42,26 @@ def check_declared_sample(design: Design, cases: Ints) -> list[str]:
             f"The sampled {subjects.describe(impossible)} could be no case's control. Check "
             "entry=, match= and caliper=; give also_sampled= for those measured for another reason."
         )
-    if is_sampled.all() and np.log(chances).sum() < np.log(1e-6):
+    if is_sampled.all() and (np.log(chances).sum() < np.log(1e-6) or _is_just_used_up(sets)):
         raise ValueError(
             "Every subject in the data is sampled, so it seems to hold only the sampled rows. The "
             "probabilities need the whole cohort's follow-up. With only the sets, use "
-            "ConditionalLogit with groups=."
+            "ConditionalLogit with groups=. A cohort that was measured in full needs no design."
         )
+
+
+def _is_just_used_up(sets: SampledRiskSets) -> bool:
+    """Say whether most sets are of strata that never ran short, though no control served twice.
+
+    The sampled rows alone then pass for a cohort in which everyone was sure to be drawn.
+    """
+    strata = sets.rules.strata.codes[sets.leaders]
+    return not sets.rules.reuse and np.isin(strata, strata[sets.short]).mean() < 0.5
+
+
+def report_unlikely_sample(design: Design) -> list[str]:
+    """Warn of a sample whose size, or sum of weights, the declared rules would hardly give."""
+    chances = design.inclusion
     expected, spread = chances.sum(), np.sqrt(chances @ (1 - chances))
     possible = chances > 0
     total, size = design.sample_weights.sum(), possible.sum()
