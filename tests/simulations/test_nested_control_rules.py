@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::twophase.Wei
 
 FORMULA = "Surv(time, event) ~ x + z"
 PROFILE = pd.DataFrame({"x": [0.0], "z": 0.0})
+HORIZON, LATE_START = 9.999, 2.0
 
 
 def with_failures(data, design, rng):
@@ -45,16 +46,17 @@ def fit_by(method, formula, data, design, rng):
 def analyse(data, rng, methods, **options):
     design, rows = draw(data, rng, **options), {}
     formula = FORMULA.replace("time", "entry, time") if "entry" in options else FORMULA
+    start = {"start": LATE_START} if "entry" in options else {}
     for method in methods:
         fit = fit_by(method, formula, data, design, rng)
         rows |= coefficients(method, fit)
-        rows[f"{method} risk"] = first_row(fit.absolute_risk(PROFILE, 9.999))
+        rows[f"{method} risk"] = first_row(fit.absolute_risk(PROFILE, HORIZON, **start))
     return table(rows)
 
 
 def judge(name, methods, setting, options):
     """Require little bias and 93 to 97% coverage. A method that misses is rerun once, for longer."""
-    risk = -np.expm1(-9.999 * setting.get("rate", 0.0197))
+    risk = -np.expm1(-(HORIZON - LATE_START * ("entry" in options)) * setting.get("rate", 0.0197))
     values = {"x": setting.get("effect", 0.9), "z": 0.3, "risk": risk}
 
     def misses(methods, replicates, rng):
