@@ -62,6 +62,22 @@ def test_only_the_sampled_rows_do_not_pass_for_a_cohort(rule, match):
             declare(rows, **source, **options)
 
 
+def test_earlier_controls_who_got_no_set_as_cases():
+    data = common_outcome(0)
+    used, kept = set(), []
+    for _, members in draw(data, reuse=False).sets.groupby("set"):
+        if members["id"].iloc[0] not in used:
+            used.update(members["id"])
+            kept.append(members)
+    options = {"sets": pd.concat(kept), "reuse": False}
+    for random_cases in (True, False):
+        with pytest.raises(ValueError, match="give the event column as also_sampled="):
+            declare(data, random_cases=random_cases, **options)
+    design = declare(data, random_cases=False, also_sampled="event", **options)
+    assert (design.weights[data["event"] == 1] == 1).all()
+    assert_allclose(design.weights @ data["time"], data["time"].sum(), rtol=0.06)
+
+
 def test_the_limit_is_one_in_a_million():
     """In each family the second case misses the first one's control half the time."""
 

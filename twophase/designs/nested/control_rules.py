@@ -28,6 +28,19 @@ def refuse_barred_cases(subjects: Subjects, rules: MatchingRules, outright: Floa
         )
 
 
+def refuse_cases_kept_as_controls(
+    subjects: Subjects, unsure: Bools, is_sampled: Bools, hazards: Floats
+) -> None:
+    """Refuse a sample that has all the ``unsure`` cases, who could enter it only as controls."""
+    if is_sampled[unsure].all() and np.prod(-np.expm1(-hazards[unsure])) < _BEYOND_CHANCE:
+        raise ValueError(
+            f"Among the cases, {subjects.describe(unsure)} have no set, yet all are sampled, which "
+            "chance gives less than once in a million. If every case was to be measured, as when "
+            "an earlier control gets no set of its own, give the event column as also_sampled=, "
+            "and random_cases=False."
+        )
+
+
 def refuse_undeclared_rules(sets: SampledRiskSets, eligibility: Eligibility) -> None:
     """Refuse known sets that keep to a rule which was not declared, if chance would not."""
     assert sets.controls is not None

@@ -41,13 +41,12 @@ def read_sets(
     differs = np.logical_or.reduce([values[members] != values[leaders[sets]] for values in shared])
     refuse(is_case & differs, "differ from the set's other cases in event time or matched values")
 
+    advice = "Correct the sets, or leave that argument out"
     if not rules.reuse:
-        uses = np.bincount(members[~is_case], minlength=len(subjects))
-        refuse(~is_case & (uses[members] > 1), "are controls more than once, against reuse=False")
-    refuse(
-        ~is_case & ~rules.may_serve[members],
-        "are controls who have an event, against future_cases=False",
-    )
+        reused = np.bincount(members[~is_case], minlength=len(subjects))[members] > 1
+        refuse(~is_case & reused, f"are controls more than once, against reuse=False. {advice}")
+    barred = ~is_case & ~rules.may_serve[members]
+    refuse(barred, f"are controls who have an event, against future_cases=False. {advice}")
 
     def with_empty_sets(others: Ints) -> tuple[SampledRiskSets, Eligibility]:
         """Add a set with no control for each of some unlisted cases."""
@@ -60,9 +59,8 @@ def read_sets(
         short = totals < max(np.bincount(totals).argmax(), 1)
         controls = members[~is_case], sets[~is_case]
         names = _with_new_labels(labels, subjects.ids[others])
-        return SampledRiskSets(
-            rules, names, *every, available, drawn, short, *controls
-        ), eligibility
+        found = SampledRiskSets(rules, names, *every, available, drawn, short, *controls)
+        return found, eligibility
 
     pools = rules.pools_of(sets, members)
     unlisted = np.setdiff1d(np.flatnonzero(rules.is_case), cases, assume_unique=True)

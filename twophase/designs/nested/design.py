@@ -20,6 +20,7 @@ from twophase.designs.cohort import CohortReader
 from twophase.designs.nested.control_rules import (
     conditional_obstacle,
     refuse_barred_cases,
+    refuse_cases_kept_as_controls,
     refuse_too_many_controls,
     refuse_undeclared_rules,
 )
@@ -152,6 +153,8 @@ class NestedCaseControl(Design):
             )
         self._set_up(reader, risk_sets, eligibility, bool(random_cases), also_sampled, is_sampled)
         check_declared_sample(self, risk_sets)
+        unsure = without & (self.outright < 1)
+        refuse_cases_kept_as_controls(self.subjects, unsure, self.is_sampled, self.hazards)
         if by_sets:
             refuse_undeclared_rules(risk_sets, eligibility)
         else:
