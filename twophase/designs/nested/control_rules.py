@@ -9,11 +9,10 @@ from scipy.special import gammaln
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.eligibility import Eligibility
+from twophase.designs.chance import BEYOND_CHANCE
 from twophase.designs.nested.matching import MatchingRules
 from twophase.designs.nested.sets import SampledRiskSets
 from twophase.designs.reach import MOST_BIAS
-
-_BEYOND_CHANCE = 1e-6
 
 
 def refuse_barred_cases(subjects: Subjects, rules: MatchingRules, outright: Floats) -> None:
@@ -32,7 +31,7 @@ def refuse_cases_kept_as_controls(
     subjects: Subjects, unsure: Bools, is_sampled: Bools, hazards: Floats
 ) -> None:
     """Refuse a sample that has all the ``unsure`` cases, who could enter it only as controls."""
-    if is_sampled[unsure].all() and np.prod(-np.expm1(-hazards[unsure])) < _BEYOND_CHANCE:
+    if is_sampled[unsure].all() and np.prod(-np.expm1(-hazards[unsure])) < BEYOND_CHANCE:
         raise ValueError(
             f"Among the cases, {subjects.describe(unsure)} have no set, yet all are sampled, which "
             "chance gives less than once in a million. If every case was to be measured, as when "
@@ -69,7 +68,7 @@ def _is_beyond_chance(drawn: Ints, available: Ints, avoided: Ints) -> bool:
     others = available - avoided
     missed = gammaln(others + 1) - gammaln(others - drawn + 1)
     missed -= gammaln(available + 1) - gammaln(available - drawn + 1)
-    return bool(missed.sum() < np.log(_BEYOND_CHANCE))
+    return bool(missed.sum() < np.log(BEYOND_CHANCE))
 
 
 def refuse_too_many_controls(
@@ -86,7 +85,7 @@ def refuse_too_many_controls(
     expected = -np.expm1(-hazards[others]).sum()
     if not left_out:
         return
-    if stats.poisson.cdf(max(draws - found, 0), max(draws - expected, 0.0)) < _BEYOND_CHANCE:
+    if stats.poisson.cdf(max(draws - found, 0), max(draws - expected, 0.0)) < BEYOND_CHANCE:
         raise ValueError(
             f"The sample has {found:,} distinct controls, where {draws:,} draws would give about "
             f"{expected:,.0f}; chance gives so many less than once in a million. Give "

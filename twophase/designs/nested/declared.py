@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import as_groups, as_indicator, check_frame
-from twophase._inputs.subjects import Subjects
+from twophase._inputs.subjects import Subjects, retyped_ids
 from twophase._numerics.arrays import Bools, Ints, group_representatives
 from twophase._numerics.eligibility import Eligibility
 from twophase._support.messages import counted, some
@@ -97,6 +97,7 @@ def _read_members(frame: pd.DataFrame, subjects: Subjects) -> tuple[pd.Index, In
     numbers = subjects.ids.to_flat_index().get_indexer(listed.ids.to_flat_index())
     if (numbers < 0).any():
         advice = "" if subjects.id_name else " With no id=, the ids are the data's index."
+        advice = retyped_ids(subjects.ids, listed.ids[numbers < 0]) or advice
         raise ValueError(f"sets lists {listed.describe(numbers < 0)} whom the data lacks.{advice}")
     groups = as_groups(listed.column(frame, "set", "sets"))
     is_case = as_indicator(listed.column(frame, "case", "sets"))

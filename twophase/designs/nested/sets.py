@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Column
+from twophase._inputs.not_a_column import NotAColumn
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._numerics.eligibility import Eligibility
 from twophase._numerics.incidence_sampling import draw_controls, positions_in_runs
@@ -26,7 +27,7 @@ MAX_MEMBERS = 20_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class SampledRiskSets(Stored):
+class SampledRiskSets(Stored, NotAColumn):
     """The sets, and the counts of their pools (see ``MatchingRules``).
 
     Attributes
@@ -51,12 +52,10 @@ class SampledRiskSets(Stored):
     control_sets: Ints | None = None
     shortfall: Ints | int = 0
 
+    _as_column = "For the members of the sets, use design.sets."
+
     def __len__(self) -> int:
         return len(self.labels)
-
-    def __iter__(self) -> NoReturn:
-        # Without this, pandas would fill a column with copies of the object.
-        raise TypeError("For the members of the sets, use design.sets.")
 
     @cached_property
     def leaders(self) -> Ints:

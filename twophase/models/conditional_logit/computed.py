@@ -10,6 +10,7 @@ from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._support.messages import some
 from twophase._support.warnings import BatchWarning, warn
+from twophase.designs.chance import BEYOND_CHANCE
 from twophase.models.conditional_logit.records import (
     COMPUTE_FIRST,
     first_values,
@@ -17,7 +18,6 @@ from twophase.models.conditional_logit.records import (
     record_name,
 )
 
-_BY_CHANCE = 1e-6
 _SCREENED_ROWS = 64  # enough to clear nearly all of a panel of thousands at once
 
 
@@ -34,7 +34,7 @@ def check_computed(used: list[str], recorded: list[str], rows: Rows) -> list[str
         codes = pd.factorize(rows.cleaned(name), sort=True)[0]
         first = np.flatnonzero(codes >= 0)[:_SCREENED_ROWS]
         for source in np.flatnonzero(_follows(codes[first], sources[first])):
-            if _chance(codes, sources[:, source]) * len(names) * len(recorded) < _BY_CHANCE:
+            if _chance(codes, sources[:, source]) * len(names) * len(recorded) < BEYOND_CHANCE:
                 raise ValueError(
                     f"{name!r} follows {recorded[source]!r} exactly, but has one value a subject, "
                     f"so sets would mix batches. {COMPUTE_FIRST} If it did not come from these "

@@ -270,7 +270,9 @@ class MarginalizedTransition(Model):
         sample = self.sample
         weights = None if self.is_likelihood else sample.weights[sample.present]
         sampling = (
-            sampling_chances(sample, self.visits, self.endog) if self.estimator == "acml" else None
+            sampling_chances(self.design, sample, self.visits, self.endog)
+            if self.estimator == "acml"
+            else None
         )
         return Likelihood(self.endog[self.visits.order], self.regressors, weights, sampling)
 
@@ -314,7 +316,10 @@ class MarginalizedTransition(Model):
         likelihood = self.likelihood
         if design is not None:
             likelihood = Likelihood(
-                likelihood.response, self.regressors, None, self._sampling(design)
+                likelihood.response,
+                self.regressors,
+                None,
+                sampling_chances(design, self.sample, self.visits, self.endog),
             )
         terms = self._at(params, likelihood).contributions
         columns = {"loglike": terms.loglike, "log_ascertainment": terms.log_ascertainment}
