@@ -89,6 +89,11 @@ ANALYSES = {
     "ipw arrays": lambda d, g: tp.CoxPH(d["time"], d["age"], d["event"], design=g, estimator="ipw"),
     "glm ipw arrays": lambda d, g: tp.GLM(d["event"], d["age"], design=g, estimator="ipw"),
     "glm arrays": lambda d, g: tp.GLM(d["event"], d["age"], design=g),
+    "sieve": lambda d, g: tp.SieveCoxPH.from_formula(COX, d, g, expensive="unfavorable"),
+    "imputation": lambda d, g: tp.MultipleImputation.from_formula(
+        COX, d, g, model=tp.CoxPH, impute="unfavorable ~ age"
+    ),
+    "table of the outcome": lambda d, g: tp.baseline_table(d, ["age", "event"], design=g),
     "curve": lambda d, g: tp.kaplan_meier(d, design=g, **OUTCOME),
     "concordance": lambda d, g: tp.concordance(d, score="age", design=g, **OUTCOME),
     "slope": lambda d, g: tp.calibration_slope(

@@ -152,3 +152,12 @@ def test_intervals_cover_from_the_sampled_rows_alone():
     print(estimate.mean(axis=0), truth, estimate.std(axis=0), se.mean(axis=0), coverage)
     assert_allclose(estimate.mean(axis=0), truth, rtol=0.02)
     assert_allclose(coverage, 0.95, atol=0.02)
+
+
+def test_a_published_file_needs_no_flag(wilms):
+    rows = wilms.assign(wt=1 + 4 * (wilms["event"] == 0), sampled=1)
+    assert tp.Bernoulli(rows, weights="wt").weights.equals(
+        tp.Bernoulli(rows, "sampled", weights="wt").weights
+    )
+    with pytest.raises(ValueError, match="missing or 0 for the sampled"):
+        tp.Bernoulli(rows.assign(wt=rows["wt"].mask(rows["id"] > 9)), weights="wt")

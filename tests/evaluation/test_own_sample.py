@@ -127,3 +127,10 @@ def test_options_that_need_times(options, message):
 def test_options_of_the_bootstrap_need_it(options):
     with pytest.raises(ValueError, match="for method='bootstrap'"):
         tp.added_value(cox(), cox(), **options)
+
+
+def test_the_members_of_the_fits_own_sets_are_its_sample(wilms):
+    design = tp.NestedCaseControl.draw(wilms, "time", "event", controls_per_case=5, id="id", rng=1)
+    fit = tp.CoxPH.from_formula("Surv(time, event) ~ unfavorable + age", wilms, design).fit()
+    with pytest.raises(ValueError, match="own two-phase sample"):
+        tp.evaluate(fit, 1500, data=design.sets.merge(wilms, on="id"))

@@ -179,8 +179,45 @@ def test_other_changes_after_the_merge():
     assert not conditional("Surv(time, event) ~ z", study, DESIGN).aliquot_notes
 
 
-def test_a_word_in_place_of_another_aliquots_value_is_refused():
+LATER = KEY.index[KEY.duplicated("id")]
+
+
+def test_a_word_in_place_of_another_aliquots_value_is_a_failed_assay():
     results = assay().astype({"marker": object})
-    results.loc[KEY.duplicated("id"), "marker"] = "QNS"
-    with pytest.raises(ValueError, match=r"'QNS'.*failed assay left empty"):
-        conditional(FORMULA, PULLS.merge(DATA, results), DESIGN)
+    fits = []
+    for failed in ("QNS", None):
+        results.loc[LATER[:5], "marker"] = failed
+        with pytest.warns(tp.MissingDataWarning, match="failed in that set's batch"):
+            fits.append(conditional(FORMULA, PULLS.merge(DATA, results), DESIGN).fit().params)
+    assert_allclose(*fits)
+
+
+def test_a_code_in_a_further_aliquot_is_named():
+    results = assay().assign(qc="pass")
+    results.loc[LATER[:1], ["marker", "qc"]] = [999, "fail"]
+    with pytest.warns(tp.BatchWarning, match="'qc' = 'fail'.*empty them"):
+        study = PULLS.merge(DATA, results)
+    assert study["marker"].max() < 999
+    with pytest.warns(tp.InfluenceWarning, match="'marker' is 999"):
+        conditional(FORMULA, study, DESIGN).fit()
+
+
+def test_other_ways_to_fit_the_sets_do_not_mix_batches():
+    members = DESIGN.sets.merge(PULLS.merge(DATA, assay()), on="id")
+    with pytest.raises(ValueError, match="Use ConditionalLogit with the same strata"):
+        tp.CoxPH.from_formula("Surv(set_time, case) ~ marker + strata(set)", members)
+    as_in_r = conditional("case ~ marker + z + strata(set)", members).fit()
+    assert_allclose(
+        as_in_r.params, conditional(FORMULA.replace("marker", "x"), DATA, DESIGN).fit().params
+    )
+    scores = PULLS.merge(DATA, assay().assign(marker=lambda d: 1 * (d["marker"] > 0)))
+    with pytest.raises(ValueError, match="'score' follows 'marker'"):
+        conditional("Surv(time, event) ~ score", scores.rename(columns={"marker": "score"}), DESIGN)
+
+
+def test_a_marker_per_sd_of_the_non_cases():
+    study = PULLS.merge(DATA, assay())
+    scaled = conditional(
+        "Surv(time, event) ~ I(marker / sd(marker[event == 0])) + z", study, DESIGN
+    )
+    assert_allclose(scaled.fit().tvalues, conditional(FORMULA, study, DESIGN).fit().tvalues)

@@ -188,7 +188,7 @@ def test_the_verdict_reads_only_the_sampled_rows():
 def test_a_case_control_design_that_does_not_list_everyone():
     design = tp.CaseControl.draw(DATA, "event", match="clinic", id="id", rng=1)
     sample = DATA.assign(sampled=design.sampled)[design.sampled | ~DATA["clinic"].duplicated()]
-    sizes = DATA.groupby("clinic").size()
+    sizes = DATA.groupby("clinic", observed=True).size()
     declared = tp.CaseControl(sample, "event", "sampled", "clinic", cohort_size=sizes, id="id")
     messages = [
         refusal(tp.GLM.from_formula, "event ~ marker", sample, each, family="binomial")

@@ -1,4 +1,5 @@
 import io
+from contextlib import nullcontext
 from itertools import permutations
 from pathlib import Path
 
@@ -183,6 +184,15 @@ def test_the_laboratory_may_have_its_own_labels_for_batches(wilms, pulls):
         pulls.merge(wilms, results.assign(code=np.sort(results["code"])))
 
 
+def test_the_laboratory_may_number_from_elsewhere(wilms, pulls):
+    results = assay(pulls).assign(
+        position=lambda d: d["position"] + 8, batch=lambda d: d["batch"] + 5
+    )
+    assert pulls.merge(wilms, results).equals(pulls.merge(wilms, assay(pulls)))
+    with pytest.raises(ValueError, match="contradicts"):
+        pulls.merge(wilms, results.assign(code=np.roll(results["code"], 1)))
+
+
 @pytest.fixture
 def repeated(wilms):
     """A list with repeated aliquots, its results, and which of them are not a subject's last."""
@@ -215,7 +225,8 @@ FAILURES = {
 @pytest.mark.parametrize("failure", FAILURES)
 def test_a_failed_aliquot_never_displaces_a_good_one(wilms, repeated, failure):
     pulls, results, failed = repeated
-    merged = pulls.merge(wilms, FAILURES[failure](results, failed)).set_index("id")
+    with pytest.warns(tp.BatchWarning) if failure == "a flagged zero" else nullcontext():
+        merged = pulls.merge(wilms, FAILURES[failure](results, failed)).set_index("id")
     good = pulls.key[~failed].set_index("id")
     assert merged["marker"].count() == len(good)
     assert merged.loc[good.index, "marker"].tolist() == (good.index * 0.5).tolist()

@@ -20,6 +20,7 @@ from twophase._support.storage import Stored
 Column: TypeAlias = str | pd.Series | np.ndarray
 Columns: TypeAlias = Column | Sequence[Column]
 
+SINGLE_PRECISION = 1e-6  # a file may have stored a column as 4-byte floats
 _WORDS = {"yes": True, "no": False, "true": True, "false": False}
 _SPELLINGS = _WORDS | {"y": True, "n": False, "t": True, "f": False}
 _TYPED_NUMBER = re.compile(r"[-+−]?[\d.,\s]*\d[\d.,]*([eE][-+]?\d+)?\s*%?")  # noqa: RUF001

@@ -46,7 +46,7 @@ class ImputationWarning(TwoPhaseWarning):
 
 
 class BatchWarning(TwoPhaseWarning):
-    """A column of a conditional fit may mix the laboratory's batches within matched sets."""
+    """Matched sets may mix the laboratory's batches, or use an aliquot that it flagged."""
 
 
 class InfluenceWarning(TwoPhaseWarning):

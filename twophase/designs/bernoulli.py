@@ -112,7 +112,7 @@ class Bernoulli(IndependentDesign):
     data : DataFrame
         The cohort, or only its sampled rows.
     sampled : str or Series
-        Whether the subject was sampled.
+        Whether the subject was sampled. With ``weights``, the default is that all were.
     probability : str, Series or float, optional
         The subject's probability of being sampled. It may be empty for unsampled subjects.
     weights : str, Series or float, optional
@@ -135,7 +135,7 @@ class Bernoulli(IndependentDesign):
     def __init__(
         self,
         data: pd.DataFrame,
-        sampled: Column,
+        sampled: Column | None = None,
         probability: Column | float | None = None,
         *,
         weights: Column | float | None = None,
@@ -143,7 +143,11 @@ class Bernoulli(IndependentDesign):
         id: Column | None = None,
     ) -> None:
         reader = CohortReader(data, id)
-        is_sampled = reader.indicator(sampled, "sampled")
+        is_sampled = reader.indicator(
+            np.ones(len(data), bool) if sampled is None else sampled, "sampled"
+        )
+        if sampled is None and probability is not None:
+            raise TypeError("Give sampled=, which says who was sampled.")
         if probability is not None and weights is None:
             inclusion = _read_numbers(reader, probability, "probability")
         elif weights is not None and probability is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import (
+    SINGLE_PRECISION,
     Column,
     Columns,
     Groups,
@@ -27,7 +28,6 @@ from twophase._support.messages import counted, some
 from twophase._support.storage import Stored
 
 _WITNESSES = 2
-_SINGLE_PRECISION = 1e-6  # a file may have stored the column as 4-byte floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,9 +90,15 @@ class Cohort(Stored):
                     )
         return found, numbers
 
-    def marks_draw(self, name: Hashable) -> bool:
-        """Say whether the design read a column as the flag of who was drawn."""
-        return name in self.recorded and self.recorded[name][0] == "indicator"
+    def refuse_draw_flag(self, names: Iterable[Hashable]) -> None:
+        """Refuse to analyse a column that the design read as the flag of who was drawn."""
+        for name in names:
+            if name in self.recorded and self.recorded[name][0] == "indicator":
+                raise ValueError(
+                    f"The analysis uses {name!r}, which the design takes as the flag of who was "
+                    "drawn. Check that the design's arguments are not swapped: it needs the outcome "
+                    "and that flag each in its own place."
+                )
 
     def by_index(self) -> Cohort:
         """Return the cohort for matching rows that come with nothing but their index."""
@@ -142,7 +148,7 @@ def _differs(recorded: Any, numbers: Ints, now: Any) -> Bools:
     before = recorded[numbers]
     differs = before != now
     if recorded.dtype != bool and differs.any():
-        return ~np.isclose(before, now, rtol=_SINGLE_PRECISION, atol=1e-8, equal_nan=True)
+        return ~np.isclose(before, now, rtol=SINGLE_PRECISION, atol=1e-8, equal_nan=True)
     return np.asarray(differs)
 
 

@@ -164,13 +164,8 @@ class Sample(Stored):
     def complete_rows(self, data: pd.DataFrame, formula: Formula) -> tuple[Sample, Rows]:
         """Apply ``complete`` to a formula's columns, and return the frame's rows for reading."""
         required = formula.required()
-        for name in required:
-            if self.design is not None and self.design.cohort.marks_draw(name):
-                raise ValueError(
-                    f"The formula uses {name!r}, which the design takes as the flag of who was "
-                    "drawn. Check that the design's arguments are not swapped: it needs the outcome "
-                    "and that flag each in its own place."
-                )
+        if self.design is not None:
+            self.design.cohort.refuse_draw_flag(required)
         rows = Rows(data, self.rows)
         sample, kept = self.complete(formula.missing(rows))
         return sample._report_hidden_failures(data, required), rows.keep(kept)

@@ -117,6 +117,8 @@ def baseline_table(
     names, coded = [column.name for column in series], as_list(categorical)
     if not names or len(set(names)) < len(names):
         raise ValueError("columns must list one or more columns, each with a name of its own.")
+    if design is not None:
+        design.cohort.refuse_draw_flag(names)
     for name in coded:
         if name not in names:
             raise ValueError(f"categorical lists {name!r}, which is not among the columns.")

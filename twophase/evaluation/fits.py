@@ -247,7 +247,7 @@ def read_fit(
         sample, rows = sample.complete_rows(frame, formula)
         formula = formula.about(population_of(frame, design, id))
         if data is not None and design is None:
-            refuse_own_sample(model, rows, len(sample.present))
+            refuse_own_sample(model, rows)
         outcome = formula.follow_up(rows) if survival else as_indicator(formula.response(rows))
         covariates = covariates_of(results, frame, sample.rows)
     estimator = "ipw" if model.estimator == "ipw" else "weighted"

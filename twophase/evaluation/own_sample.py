@@ -16,7 +16,7 @@ from twophase.designs.chance import BEYOND_CHANCE
 from twophase.models.base import Model
 
 
-def refuse_own_sample(model: Model, rows: Rows, subjects: int) -> None:
+def refuse_own_sample(model: Model, rows: Rows) -> None:
     """Refuse rows that all come from the model's two-phase sample, and would go unweighted.
 
     Ids alone do not show this, since another cohort may be numbered alike, and a reset index
@@ -34,7 +34,7 @@ def refuse_own_sample(model: Model, rows: Rows, subjects: int) -> None:
         own, id_name = own.keep(~np.logical_or.reduce(list(lacking.values()))), None
     else:
         drawn = model.design.unadjusted
-        if subjects > drawn.sample_size or model.design.sample_size == drawn.cohort_size:
+        if model.design.sample_size == drawn.cohort_size:
             return
         found, numbers = drawn.cohort.locate(model.frame, model.design.is_sampled)
         own = Rows(model.frame, found.rows[drawn.is_sampled[numbers[found.codes]]])
@@ -44,7 +44,8 @@ def refuse_own_sample(model: Model, rows: Rows, subjects: int) -> None:
             f"data= holds only subjects of the fit's own two-phase sample ({counted(len(rows), 'row')}"
             "), and with no design= they would be taken for a whole cohort. Leave out data= to "
             "judge the fit on its own study, with cv= for an honest estimate. For part of that "
-            "study, give its whole frame as data=, with design= and subset=."
+            "study, give its whole frame as data=, with design= and subset=; for a subcohort alone, "
+            "with design=design.subcohort."
         )
 
 
@@ -85,7 +86,8 @@ def _all_found(key: list[Ints], own_count: int) -> bool:
     for column in key:
         codes = pd.factorize(codes * (len(codes) + 1) + column)[0]
     own, other = (np.bincount(part, minlength=len(codes)) for part in np.split(codes, [own_count]))
-    if (other > own).any():
+    if (other[own == 0] > 0).any():
         return False
-    chance = (1 - (own == 1).sum() / own_count) ** other.sum()
+    # Matched sets repeat a subject, which is no further evidence.
+    chance = (1 - (own == 1).sum() / own_count) ** np.minimum(other, own).sum()
     return bool(chance < BEYOND_CHANCE or (other == own).all())

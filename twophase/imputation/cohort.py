@@ -108,6 +108,7 @@ def read_cohort(
         check_known(variables[-1])
         is_complete &= bool(variables[-1].known[subjects.of_row[sampled]].all())
     if design is not None:
+        design.cohort.refuse_draw_flag(formula.required())
         _refuse_missing(formula, Rows(data, positions), names, not subjects.one_row_each)
 
     order = subjects.id_order()

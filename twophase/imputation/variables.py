@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import (
+    SINGLE_PRECISION,
     as_groups,
     as_indicator,
     as_numbers,
@@ -30,7 +31,6 @@ from twophase._support.storage import Stored
 
 FEWEST_MEASURED = 10
 _MOST_VALUES = 5  # numbers that take no more values than this are categories
-_SINGLE_PRECISION = 1e-6
 _SCALES = {"C": "category", "factor": "category", "I": "linear"}
 _SHAPES = {
     "category": "categories",
@@ -269,14 +269,14 @@ def _read_censored(
     lacking = np.isnan(limits) & (flags | ~np.isnan(values))
     refuse_rows(lacking, column, "has no detection limit", "Give one for every measurement.")
     if below is None:
-        flags |= values <= limits + _SINGLE_PRECISION * np.abs(limits)
+        flags |= values <= limits + SINGLE_PRECISION * np.abs(limits)
     return values, limits, flags
 
 
 def _check_stated_limits(marked: pd.Series, limits: Floats) -> None:
     stated = pd.to_numeric(marked.astype(str).str.strip("<≤= "), errors="coerce")
     stated = stated.to_numpy(np.float64, na_value=np.nan)
-    differs = np.abs(stated - limits) > _SINGLE_PRECISION * np.abs(limits)
+    differs = np.abs(stated - limits) > SINGLE_PRECISION * np.abs(limits)
     problem = f"states another limit than detection_limit ({some(marked[differs].unique())})"
     refuse_rows(differs, marked, problem, "If the limit varies, give it as a column.")
 

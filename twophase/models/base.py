@@ -13,7 +13,7 @@ from statsmodels.base.model import LikelihoodModel
 
 from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.snapshot import snapshot
-from twophase._numerics.arrays import Bools, Floats
+from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.newton import Maximum
 from twophase._numerics.scaling import first_dependent
 from twophase._support.messages import check_choice, check_count, refuse_unused, some
@@ -287,6 +287,10 @@ class Model(Stored, LikelihoodModel):
     def _candidates(self, decoders: Any) -> Any:
         """Return the ``CandidateLikelihood`` of a fit to the whole cohort, for imputation."""
         raise NotImplementedError
+
+    def _fitted_covariates(self) -> tuple[Floats, Ints]:
+        """Return every row of covariates that the likelihood has, and the analysed row of each."""
+        return self.exog, np.arange(len(self.exog))
 
     def _facts(self) -> dict[str, Any]:
         """Return this model's own lines for the top of the summary."""

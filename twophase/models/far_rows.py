@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,7 +25,10 @@ _ADVICE = (
 def report_far_rows(results: Results) -> list[str]:
     """Warn of far values in the covariates or a continuous outcome, and return the notes."""
     model = results.model
-    sample, x, names = model.sample, model.exog, model.param_names
+    sample, names = model.sample, model.param_names
+    x, rows = model._fitted_covariates()
+    if len(x) > len(sample.rows):
+        sample = replace(sample, rows=sample.rows[rows], subjects=sample.subjects[rows])
     slopes = np.where(results.withheld | (results.ratio_name is None), 0.0, results.params)
     findings: dict[frozenset[int], list[FarRows]] = {}
     for found in find_far_rows(x, sample.subjects, slopes):

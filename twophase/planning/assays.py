@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +10,13 @@ import pandas as pd
 
 from twophase._inputs.columns import get_column, holds_numbers
 from twophase._numerics.arrays import Ints
+from twophase._support.messages import counted, some
+from twophase._support.warnings import BatchWarning, warn
 from twophase.models.conditional_logit.records import record_aliquots, record_name
 
 _READING = r"[<>≤≥]|[-+−]?[.,]?\d"  # noqa: RUF001 (how "1,5" and "<LOD" begin)
 _GOOD, _WORD, _EMPTY = range(3)
+_USUAL = 0.8  # the share of one text that makes a column a flag, and not a date or an operator
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,36 @@ def by_subject(assays: pd.DataFrame, subjects: Ints) -> pd.DataFrame:
     preference = _preference(read.values(), len(subjects))
     distinct, counts = np.unique(subjects, return_counts=True)
     batches = assays["batch"].to_numpy()
+    _report_flagged(read, subjects)
     chosen, records = {}, {}
     for name, assay in read.items():
         order = np.lexsort((preference, assay.grades, subjects))
         chosen[name] = assay.take(order[np.cumsum(counts) - counts]).array
-        filled = assay.values.mask(assay.grades == _EMPTY)
+        filled = assay.values.mask(assay.grades != _GOOD)
         records[record_name(name)] = record_aliquots(filled.take(order), batches[order], counts)
     return pd.DataFrame(chosen | records, distinct)
+
+
+def _report_flagged(read: dict[Hashable, _Assay], subjects: Ints) -> None:
+    """Warn of readings with an unusual flag, which the subject's other aliquot would hide."""
+    readings = [
+        own.grades == _GOOD for name, own in read.items() if own.texts is None and name != "batch"
+    ]
+    has_reading = np.logical_and.reduce(readings) if readings else False
+    for name, assay in read.items():
+        if assay.texts is not None:
+            counts = assay.texts.value_counts()
+            is_usual = (assay.texts == counts.index[0]).to_numpy()
+            hidden = has_reading & ~is_usual & np.isin(subjects, subjects[is_usual])
+            # An empty comment hides nothing, since any other is kept.
+            if counts.index[0] and is_usual.mean() >= _USUAL and hidden.any():
+                warn(
+                    BatchWarning,
+                    f"{counted(hidden.sum(), 'further aliquot')} with readings have {name!r} = "
+                    f"{some(assay.texts[hidden].unique())}, where the merged data shows "
+                    f"{counts.index[0]!r}. ConditionalLogit uses those readings in their own batches. "
+                    "If they failed, empty them in the results and merge again.",
+                )
 
 
 def _preference(assays: Collection[_Assay], count: int) -> Ints:

@@ -87,6 +87,8 @@ def _check_returned(returned: pd.Series, listed: pd.Series, places: Ints, codes:
     wrong = filled & (given != expected)
     if listed.name not in ("batch", "position"):
         wrong &= recognised  # a spreadsheet may have rewritten a date or a long barcode
+    elif _is_shifted(given[filled], expected[filled]):  # as when standards fill the first wells
+        return
     elif not recognised.any():  # the laboratory's own labels, such as "Plate 2" or a well
         within = pd.Series(given).where(filled).groupby(expected).transform("first")
         wrong &= given != within.to_numpy()
@@ -100,6 +102,11 @@ def _check_returned(returned: pd.Series, listed: pd.Series, places: Ints, codes:
             "file and the key that was saved. Rename the column only if the laboratory confirms "
             "that it moved the specimens, and that each value is beside its own code."
         )
+
+
+def _is_shifted(given: np.ndarray, expected: np.ndarray) -> bool:
+    one, other = (pd.to_numeric(own, errors="coerce") for own in (given, expected))
+    return len(given) > 0 and bool(np.ptp(one - other) == 0)
 
 
 def _comparable(column: pd.Series) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.columns import as_groups, as_numbers, refuse_rows
+from twophase._inputs.columns import SINGLE_PRECISION, as_groups, as_numbers, refuse_rows
 from twophase._inputs.formulas.categories import known_groups
 from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
@@ -25,8 +25,6 @@ from twophase.models.conditional_logit.records import (
     recorded_columns,
 )
 from twophase.models.conditional_logit.sets import MatchedRows
-
-_SINGLE_PRECISION = 1e-6  # a file may have stored the column as 4-byte floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +54,9 @@ def own_batches(terms: Terms, rows: Rows, matched: MatchedRows) -> OwnBatches:
     formula = terms.formula
     used = formula.columns_of(formula.parsed.factors)
     assayed = [name for name in used if name in recorded]
-    notes = check_computed(used, recorded, rows)
+    notes = check_computed(
+        [n for n in used if any(n in f.own_values for f in formula.parsed.factors)], recorded, rows
+    )
     if not assayed:
         return OwnBatches(matched, None, 0, notes)
     columns = {name: rows.cleaned(name).take(matched.rows) for name in used}
@@ -149,7 +149,7 @@ def _refuse_edited(name: str, rows: Rows, records: list[dict[int, Any]]) -> None
     if rows.numbers(name) is None:
         same = (merged == column).fillna(False) | (merged.isna() & column.isna())
     else:
-        same = np.isclose(merged, column, rtol=_SINGLE_PRECISION, atol=0, equal_nan=True)
+        same = np.isclose(merged, column, rtol=SINGLE_PRECISION, atol=0, equal_nan=True)
     refuse_rows(
         ~np.asarray(same, dtype=bool),
         column,

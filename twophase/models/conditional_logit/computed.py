@@ -18,6 +18,7 @@ from twophase.models.conditional_logit.records import (
     record_name,
 )
 
+_FEW_READINGS = 10
 _SCREENED_ROWS = 64  # enough to clear nearly all of a panel of thousands at once
 
 
@@ -78,7 +79,9 @@ def _chance(codes: Ints, source: Floats) -> float:
     own = codes[known][first]
     if (own[which] != codes[known]).any() or not _follows(own, values[:, None])[0]:
         return 1.0
-    counts, steps = np.unique(own, return_counts=True)[1], np.diff(own)
+    steps = np.diff(own)
+    own = codes[known] if len(values) <= _FEW_READINGS else own  # a score's ties are no repeats
+    counts = np.unique(own, return_counts=True)[1]
     is_monotone = (steps >= 0).all() or (steps <= 0).all()
     orders = np.log(2) if is_monotone else gammaln(len(counts) + 1)
     return float(np.exp(orders + gammaln(counts + 1).sum() - gammaln(len(own) + 1)))

@@ -24,7 +24,7 @@ from twophase._inputs.formulas.limits import check_cells
 from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import FollowUp
-from twophase._numerics.arrays import Bools, Floats, group_sums
+from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.conditional import ConditionalLikelihood, ConditionalLikelihoodAt
 from twophase._numerics.newton import Maximum, collapsed, maximize
 from twophase._numerics.scaling import Scaling, standardize
@@ -256,15 +256,25 @@ class ConditionalLogit(Model):
             offsets[others.members] = others.offset
         return offsets
 
+    def _fitted_covariates(self) -> tuple[Floats, Ints]:
+        (x, rows), others = super()._fitted_covariates(), self.other_aliquots
+        if others is None:
+            return x, rows
+        return np.vstack([x, others.exog]), np.append(rows, self.matched.rows[others.members])
+
     @cached_property
     def members(self) -> tuple[Floats, Scaling, Floats | None]:
         """The members' standardized covariates, the scaling, and their offsets with the weights."""
         self.sample  # noqa: B018 (refuses once the data is removed)
-        x, rows, offset = self.exog.T, self.matched.rows, self.matched.log_weights
+        x, rows, offset = (
+            self._fitted_covariates()[0].T,
+            self.matched.rows,
+            self.matched.log_weights,
+        )
         if self.member_offsets is not None:
             offset = self.member_offsets + (0.0 if offset is None else offset)
         if (others := self.other_aliquots) is not None:
-            x, rows = np.hstack([x, others.exog.T]), rows.copy()
+            rows = rows.copy()
             rows[others.members] = len(self.exog) + np.arange(len(others.members))
         return *standardize(x, rows), offset
 

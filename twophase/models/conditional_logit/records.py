@@ -8,7 +8,7 @@ batch and value, as in ``{"3": 1.25, "7": null}``. The value in ``x`` is the fir
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,17 @@ def recorded_columns(data: pd.DataFrame) -> list[str]:
     """Return the names of the laboratory columns that have a record."""
     names = map(str, data.columns.tolist())
     return [name.removeprefix(_PREFIX) for name in names if name.startswith(_PREFIX)]
+
+
+def refuse_mixed_batches(data: pd.DataFrame, names: Collection[str]) -> None:
+    """Refuse laboratory columns with several aliquots, in a model that would take one a subject."""
+    for name in set(recorded_columns(data)).intersection(names):
+        if len(first_values(read_records(data[record_name(name)]))[0]):
+            raise ValueError(
+                f"Some subjects have values of {name!r} from several batches, and strata of matched "
+                "sets would mix them. Use ConditionalLogit with the same strata(), which gives each "
+                "set its own batch's; for the whole sample, give design=."
+            )
 
 
 def record_name(name: Hashable) -> str:

@@ -20,7 +20,7 @@ from twophase.designs.nested.design import NestedCaseControl
 from twophase.designs.nested.sets import rows_of
 from twophase.designs.sample import Sample
 from twophase.models.conditional_logit.time_scale import (
-    SINGLE_PRECISION,
+    TIME_ROUNDING,
     WHO,
     TimeScale,
     read_time_scale,
@@ -368,7 +368,7 @@ def _rows_at_risk(
 ) -> tuple[Ints, Ints]:
     """Keep, of the pairs of a member and one of its rows, the row that covers the set's time."""
     times = times[members]
-    margin = SINGLE_PRECISION * times
+    margin = TIME_ROUNDING * times
     covers = times - margin <= follow_up.exit[rows]
     if follow_up.entry is not None:
         covers &= follow_up.entry[rows] < times + margin

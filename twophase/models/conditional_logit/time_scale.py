@@ -14,7 +14,7 @@ from twophase.designs.nested.design import NestedCaseControl
 from twophase.models.baseline import has_delayed_entry, observed_spans
 
 WHO = "ConditionalLogit"
-SINGLE_PRECISION = 1e-7  # a file may have stored the times as 4-byte floats
+TIME_ROUNDING = 1e-7  # a file may have stored the times as 4-byte floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,7 @@ def read_time_scale(
         _check_events(design, subjects, event, expected)
         return None
     exits = follow_up.exit
-    on_time = np.abs(exits - rules.event_times[subjects]) <= SINGLE_PRECISION * (exits + 1)
+    on_time = np.abs(exits - rules.event_times[subjects]) <= TIME_ROUNDING * (exits + 1)
     if on_time[event & expected].all():
         _check_events(design, subjects, event, expected & on_time)
         return None
@@ -117,7 +117,7 @@ def _rescale(
     slope = np.ptp(new) / np.ptp(old) if np.ptp(old) else new.max() / (old.max() or 1.0)
     origin = new.min() - slope * old.min()
     # Times that are distinct on one scale may be equal up to rounding on the other.
-    margin = 2 * SINGLE_PRECISION * max(new.max(), slope * old.max())
+    margin = 2 * TIME_ROUNDING * max(new.max(), slope * old.max())
     is_linear = bool((np.abs(origin + slope * old - new) <= margin).all())
     # As on the design's own scale, a formula may leave the entry times to the design.
     leaves_entry = follow_up.entry is None and is_linear

@@ -26,6 +26,7 @@ from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
+from twophase.models.conditional_logit.records import refuse_mixed_batches
 from twophase.models.cox.candidates import CoxCandidates
 from twophase.models.cox.corrected import CorrectedSolution, JackknifedSolution
 from twophase.models.cox.estimators import ESTIMATORS, choose_weighting
@@ -139,6 +140,8 @@ class CoxPH(Model):
         follow_up = formula.follow_up(rows)
         periods = partial(Compared.in_periods, follow_up)
         terms, covariates = Terms.learn(formula, rows, intercept=False, compared=periods)
+        if design is None and covariates.strata is not None:
+            refuse_mixed_batches(data, formula.columns)
         model = cls.__new__(cls)
         model._set_up(
             follow_up,

@@ -89,6 +89,8 @@ def read_formula(
         data, cheap_gaps, expensive
     )
     require_measured(measured, expensive)
+    if design is not None:
+        design.cohort.refuse_draw_flag(formula.required())
     rows = Rows(data, members.sample.rows)
     fitted = partial(fitted_distribution, build, formula, data)
     is_complete = bool(measured[members.is_sampled].all())
