@@ -119,6 +119,7 @@ def test_a_gap_is_handled_as_in_r(wilms):
     [
         (".", "a dot would bring in every column, ids and sampling flags"),
         (". - id", "a dot would bring in"),
+        ("I(1 < age < 3)", "Join conditions with &"),
         ("age > 2", r"inside I\(\)"),
         ("age + (1 | study)", "random effects"),
         ("age | stage", "one right-hand side"),

@@ -38,6 +38,10 @@ from twophase._support.storage import Stored
 from twophase._support.warnings import caller_frame
 
 Functions = Mapping[str, Callable[..., Any]]
+_JOIN_CONDITIONS = (
+    "it takes a whole column for one true or false. Join conditions with & and |, as in "
+    "1 < x & x < 3, and choose values with ifelse(), pmin() or pmax()"
+)
 _STRUCTURAL = ("strata", "offset")
 # What is imported from these stands for the built-in function of the same name.
 _SAME_MEANING = (math.__name__, "patsy", "formulaic")
@@ -203,11 +207,7 @@ class Formula(Stored):
         """Evaluate code on some rows. It learns into an empty ``state``, and reads from any other."""
         names, supplied = self.columns_of([expression]), dict(functions or {})
         if state:  # what picked the rows of a summary is not needed again
-            names = [
-                name
-                for name in names
-                if name in expression.own_values or has_column(rows.data, name)
-            ]
+            names = [n for n in names if n in expression.own_values or has_column(rows.data, n)]
         built_in = BUILT_IN if self.r_style else BUILT_IN | {"factor": category}
         values = built_in | self.context
         callables = built_in | {name: own for name, own in self.context.items() if callable(own)}
@@ -224,7 +224,8 @@ class Formula(Stored):
             for name, column in columns.items():
                 if pd.api.types.is_string_dtype(column) and name != expression.categorized:
                     refuse_numbers_as_text(name, as_groups(column, allow_missing=True))
-            raise ValueError(f"Cannot evaluate {expression.text}: {error}") from error
+            reason = _JOIN_CONDITIONS if "truth value" in str(error) else error
+            raise ValueError(f"Cannot evaluate {expression.text}: {reason}") from error
 
 
 def parse_for(text: str, data: pd.DataFrame) -> Parsed:
