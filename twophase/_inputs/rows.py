@@ -84,9 +84,8 @@ class Rows:
 def _tidied(column: pd.Series) -> pd.Series:
     if column.dtype == bool or column.dtype.kind in "mM":
         return column
-    if isinstance(
-        column.dtype, pd.CategoricalDtype
-    ):  # unused levels keep their places in the order
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        # Unused levels keep their places in the order.
         declared = pd.Categorical.from_codes(
             np.arange(len(column.cat.categories)), dtype=column.dtype
         )

@@ -13,8 +13,7 @@ import numpy as np
 import pandas as pd
 
 from twophase._inputs.columns import Column
-from twophase._inputs.formulas.categories import Category
-from twophase._inputs.formulas.factors import evaluate_factors
+from twophase._inputs.formulas.factors import evaluate_factors, factor_values
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.memory import (
     ASK_FOR_NUMBERS,
@@ -191,7 +190,7 @@ def told_apart(formula: Formula, terms: Terms, rows: Rows, expensive: Collection
             found = evaluate_factors(
                 terms.formula, rows, terms.states, None, True, terms.levels, own
             )
-            values = [f.groups.codes if isinstance(f, Category) else f for f in found.values()]
+            values = [factor_values(factor) for factor in found.values()]
             if np.unique(np.vstack(values), axis=1).shape[1] < rows.cleaned(name).nunique():
                 added.append(f"`{name}`")
     return replace(formula, text=" + ".join([formula.text, *added]))

@@ -235,7 +235,16 @@ class Sample(Stored):
             flagged = np.bincount(self.subjects[flags], minlength=self.count) > 0
             self.design.unadjusted.require_trait(self.design.sample[flagged], what)
 
-    def require_outcome(self, outcome: FollowUp | np.ndarray) -> None:
+    def require_valid_weights(
+        self, estimator: str, outcome: FollowUp | np.ndarray, covariates: Covariates | None = None
+    ) -> None:
+        """Apply ``require_reach``; the textbook ``"ipw"`` has only its outcome checked."""
+        if estimator == "ipw":
+            self._require_outcome(outcome)
+        else:
+            self.require_reach(outcome, covariates)
+
+    def _require_outcome(self, outcome: FollowUp | np.ndarray) -> None:
         """Apply ``require_trait`` to the analysed rows' follow-up or response."""
         self.require_trait(
             outcome.event if isinstance(outcome, FollowUp) else outcome == 1, "The outcome"
@@ -250,7 +259,7 @@ class Sample(Stored):
         and strata that the analysis conditions on.
         """
         if outcome is not None:
-            self.require_outcome(outcome)
+            self._require_outcome(outcome)
         design = self.design
         if design is None or design.reach is None or not len(design.reach.unreached):
             return

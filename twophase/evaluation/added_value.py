@@ -24,12 +24,12 @@ from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, 
 from twophase.evaluation.reading import as_risk, as_score, read_rates, read_shares, read_study
 from twophase.evaluation.results import Measure, MeasureHeading, Measures
 from twophase.evaluation.study import EvaluatedStudy
+from twophase.models.base import REPLICATES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NAMES = ("Base", "Extended")
-_REPLICATES = 500
 _RELY_ON_FIT = ("idi", "nri")  # their errors are much too small if the risks are taken as fixed
 
 
@@ -147,7 +147,7 @@ def added_value(
     check_choice("method", method, ("influence", "bootstrap"))
     if method != "bootstrap" and (replicates is not None or n_jobs is not None or progress):
         raise ValueError("replicates=, n_jobs= and progress= are for method='bootstrap'.")
-    replicates = check_replicates("replicates", _REPLICATES if replicates is None else replicates)
+    replicates = check_replicates("replicates", REPLICATES if replicates is None else replicates)
     are_fits = [hasattr(each, "params") and hasattr(each, "model") for each in (base, extended)]
     if cv is not None and (data is not None or method == "bootstrap"):
         raise ValueError("cv= is for two fits on their own data, with method='influence'.")

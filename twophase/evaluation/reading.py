@@ -91,7 +91,7 @@ def binary_study(sample: Sample, outcome: str, is_case: Bools, estimator: str) -
     if is_case.all() or not is_case.any():
         lacking = "controls" if is_case.any() else "cases"
         raise ValueError(f"{outcome!r} has no {lacking} in the rows analysed.")
-    _require_valid_weights(sample, is_case, estimator)
+    sample.require_valid_weights(estimator, is_case)
     return EvaluatedStudy(sample, outcome, is_case).under(estimator)
 
 
@@ -103,15 +103,8 @@ def survival_study(
         follow_up.refuse_overlap(sample.subjects, sample.ids)
     study = EvaluatedStudy(sample, outcome, follow_up.event, follow_up).under(estimator)
     study.require_cases(None)
-    _require_valid_weights(sample, follow_up, estimator)
+    sample.require_valid_weights(estimator, follow_up)
     return study
-
-
-def _require_valid_weights(sample: Sample, outcome: FollowUp | Bools, estimator: str) -> None:
-    if estimator == "ipw":
-        sample.require_outcome(outcome)
-    else:
-        sample.require_reach(outcome)
 
 
 def read_censoring(censoring: str, data: pd.DataFrame | None) -> Formula | None:

@@ -10,7 +10,7 @@ import pandas as pd
 from twophase._inputs.columns import Groups
 from twophase._inputs.formulas.blocks import Block, Use, spans_intercept
 from twophase._inputs.formulas.categories import Category
-from twophase._inputs.formulas.factors import Factor
+from twophase._inputs.formulas.factors import Factor, factor_values
 from twophase._inputs.formulas.parsing import Term
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Floats, Ints, group_representatives
@@ -45,7 +45,7 @@ def matched_factors(
     rows, groups = compared.rows, compared.groups
     groups, distinct = pd.factorize(groups * len(strata) + strata.codes[rows] if strata else groups)
     beside = rows[group_representatives(groups, len(distinct))][groups]
-    columns = {t: f.groups.codes if isinstance(f, Category) else f for t, f in factors.items()}
+    columns = {text: factor_values(factor) for text, factor in factors.items()}
     return {t for t, own in columns.items() if np.array_equal(own[..., rows], own[..., beside])}
 
 

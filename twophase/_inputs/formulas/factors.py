@@ -29,6 +29,11 @@ from twophase._numerics.arrays import Floats
 Factor = Category | Floats  # numbers are columns-by-rows
 
 
+def factor_values(factor: Factor) -> np.ndarray:
+    """Return what tells rows apart, with rows on the last axis: a category's codes, or numbers."""
+    return factor.groups.codes if isinstance(factor, Category) else factor
+
+
 def evaluate_factors(
     formula: Formula,
     rows: Rows,

@@ -79,12 +79,12 @@ def refuse_too_many_controls(
     A draw adds nobody to the sample if it falls on a case or on an earlier control.
     """
     left_out = [name for name, allowed in sets.rules.control_rules.items() if allowed]
+    if not left_out:
+        return
     others = outright < 1
     others[sets.cases] = False
     draws, found = sets.drawn.sum(), (is_sampled & others).sum()
     expected = -np.expm1(-hazards[others]).sum()
-    if not left_out:
-        return
     if stats.poisson.cdf(max(draws - found, 0), max(draws - expected, 0.0)) < BEYOND_CHANCE:
         raise ValueError(
             f"The sample has {found:,} distinct controls, where {draws:,} draws would give about "

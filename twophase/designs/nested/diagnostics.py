@@ -14,6 +14,7 @@ from twophase._numerics.eligibility import Eligibility
 from twophase._support.messages import counted, some
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design
+from twophase.designs.chance import BEYOND_CHANCE
 from twophase.designs.nested.control_rules import conditional_obstacle
 from twophase.designs.nested.sets import SampledRiskSets, fill_sets
 from twophase.designs.reach import Analysis, Reach, Shift
@@ -24,7 +25,7 @@ _UNMATCHED_SHARE = 0.01
 _UNSEEN_SHARE = 0.05
 _HEADROOM = 10  # strata; the hazards of fewer may add up to less than one subject's
 _COMPARED_SETS = 500
-_BEYOND_CHANCE = 25  # redrawn sets unlike every declared one; by chance, about 2**-25
+_UNLIKE_SETS = 25  # redrawn sets unlike every declared one; by chance, about 2**-25
 
 
 def check_declared_sample(design: Design, sets: SampledRiskSets) -> None:
@@ -42,7 +43,9 @@ def check_declared_sample(design: Design, sets: SampledRiskSets) -> None:
             f"The sampled {subjects.describe(impossible)} could be no case's control. Check "
             "entry=, match= and caliper=; give also_sampled= for those measured for another reason."
         )
-    if is_sampled.all() and (np.log(chances).sum() < np.log(1e-6) or _is_just_used_up(sets)):
+    if is_sampled.all() and (
+        np.log(chances).sum() < np.log(BEYOND_CHANCE) or _is_just_used_up(sets)
+    ):
         raise ValueError(
             "Every subject in the data is sampled, so it seems to hold only the sampled rows. The "
             "probabilities need the whole cohort's follow-up. With only the sets, use "
@@ -85,7 +88,7 @@ def report_undeclared_matching(
     assert sets.control_sets is not None
     filled = sets.by_set(sets.drawn).any(axis=1)
     compared = filled & (np.cumsum(filled) <= _COMPARED_SETS)
-    if compared.sum() < _BEYOND_CHANCE:
+    if compared.sum() < _UNLIKE_SETS:
         return []
     subjects = design.subjects
     plan = replace(sets, drawn=sets.drawn * np.repeat(compared, len(sets.rules.levels)))
@@ -102,9 +105,9 @@ def report_undeclared_matching(
         if not np.mean((found.min() <= expected) & (expected <= found.max())) > 0.9:
             continue
         found, expected = _ranges(found, declared[1]), _ranges(expected, by_chance[1])
-        if (expected > found.max()).sum() >= _BEYOND_CHANCE:
+        if (expected > found.max()).sum() >= _UNLIKE_SETS:
             alike.append(name)
-        elif found.min() > 0 and (expected == 0).sum() >= _BEYOND_CHANCE:
+        elif found.min() > 0 and (expected == 0).sum() >= _UNLIKE_SETS:
             unlike.append(name)
     findings = [
         (

@@ -24,6 +24,7 @@ from twophase._numerics.scaling import standardize
 from twophase._support.messages import counted, some
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design
+from twophase.designs.chance import BEYOND_CHANCE
 from twophase.designs.nested.diagnostics import find_reach, name_conditional_fit
 from twophase.designs.nested.samuelsen import control_hazards
 from twophase.designs.nested.sets import SampledRiskSets, plan_sets
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 _CATEGORIES = 6  # a matched number with more values than this gets a curve, not a term for each
 _NEGLIGIBLE = 1e-8  # what is left of a probability that the fit drives to zero
 _TRIED_LEVELS = 50  # a model with a term for more would make a refusal slow
-_BEYOND_CHANCE = np.log(1e6)
 
 
 class SmoothedNestedCaseControl(Design):
@@ -219,7 +219,7 @@ def _refuse_codes(design: NestedCaseControl) -> None:
     for name in curved:
         codes = pd.factorize(exact[name])[0]
         totals = group_sums(codes, np.column_stack([events, expected]), codes.max() + 1)
-        if heterogeneity(*totals.T) > _BEYOND_CHANCE:
+        if heterogeneity(*totals.T) > -np.log(BEYOND_CHANCE):
             raise ValueError(
                 f"smooth() fits a curve in {name!r}, but the numbers of cases at its "
                 f"{codes.max() + 1:,} values are far from any such curve, so the weights would be "

@@ -104,10 +104,8 @@ def own_batches(terms: Terms, rows: Rows, matched: MatchedRows) -> OwnBatches:
 
 def _choose(records: list[dict[int, Any]], matched: MatchedRows) -> tuple[dict[int, Any], Bools]:
     """Return the members' values that are not their rows'; flag the sets with no common batch."""
-    values, apart = (
-        {},
-        np.zeros(len(records), dtype=bool),
-    )  # by member: a set's flag is on its first
+    values = {}
+    apart = np.zeros(len(records), dtype=bool)  # by member: a set's flag is on its first
     for start, size in zip(matched.starts.tolist(), matched.sizes.tolist(), strict=True):
         own = records[start : start + size]
         shared = set(own[0]).intersection(*own[1:])

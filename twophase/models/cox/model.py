@@ -182,10 +182,7 @@ class CoxPH(Model):
         self._attach(follow_up.exit, covariates.exog, sample, **labels)
         # This also refuses a design that the estimator cannot use.
         self._published = self.weighting.is_model_based("design")
-        if estimator == "ipw":
-            sample.require_outcome(follow_up)
-        else:
-            sample.require_reach(follow_up, covariates)
+        sample.require_valid_weights(estimator, follow_up, covariates)
 
     def _restored(self) -> None:
         if self.estimator in _BRESLOW_ONLY and self.ties == "efron":  # as format version 1 may say

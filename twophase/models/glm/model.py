@@ -171,10 +171,7 @@ class GLM(Model):
         self.clustered = not sample.one_row_each
         self._attach(kind.read_outcome(response), covariates.exog, sample, **labels)
         self.likelihood  # noqa: B018 (refuses a design that the estimator cannot use)
-        if estimator == "ipw":
-            sample.require_outcome(self.endog)
-        else:
-            sample.require_reach(self.endog, covariates)
+        sample.require_valid_weights(estimator, self.endog, covariates)
 
     @property
     def family(self) -> families.Family:
