@@ -49,6 +49,15 @@ def test_edits_to_the_frame(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+def test_edits_to_the_index(name):
+    case = CASES[name]
+    data = case.data()
+    labels = np.arange(len(data)) * 2
+    data.index = pd.Index(labels, copy=False)
+    assert_untouched(case.fit("x + z", data, case.design(data)), labels)
+
+
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("kind", [pd.Series, np.array])
 def test_edits_to_a_subset(name, kind):
     case = CASES[name]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 Value = TypeVar("Value")
+Labelled = TypeVar("Labelled", bound=pd.DataFrame | pd.Series)
 
 _ALWAYS_COPIES_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
 _WORTH_SHARING = 2**17  # cells
@@ -24,8 +25,8 @@ def snapshot(value: Value) -> Value:
 def _copy(value: Any) -> Any:
     if isinstance(value, (pd.DataFrame, pd.Series)):
         if _ALWAYS_COPIES_ON_WRITE or pd.options.mode.copy_on_write is True:
-            return value.copy(deep=False)
-        return _shared_copy(value) if value.ndim == 2 else value.copy()
+            return _with_own_index(value.copy(deep=False))
+        return _shared_copy(value) if value.ndim == 2 else _with_own_index(value.copy())
     if isinstance(value, (np.ndarray, pd.api.extensions.ExtensionArray)):
         return value.copy()
     if isinstance(value, dict):
@@ -33,13 +34,19 @@ def _copy(value: Any) -> Any:
     return type(value)(map(_copy, value)) if type(value) in (list, tuple) else value
 
 
+def _with_own_index(copy: Labelled) -> Labelled:
+    # Even a deep copy shares its index, which may be a view of a column or an array.
+    copy.index = copy.index.copy(deep=True)
+    return copy
+
+
 def _shared_copy(frame: pd.DataFrame) -> pd.DataFrame:
     """Copy a frame once for all the models that are made from it, as in a loop over markers."""
     if frame.size < _WORTH_SHARING:
-        return frame.copy()
+        return _with_own_index(frame.copy())
     copy = _copies.get(id(frame))
     if copy is None or not (copy is frame or _identical(copy, frame)):
-        copy = frame.copy()
+        copy = _with_own_index(frame.copy())
         _copies[id(frame)] = _copies[id(copy)] = copy
     return copy
 

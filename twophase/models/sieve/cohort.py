@@ -56,7 +56,9 @@ class Members(Stored):
                     "subjects. To analyse part of the cohort, use subset=."
                 )
             found.refuse_several_rows(data, "a sieve fit takes one a subject")
-        members = cls(Sample(None, data.index, found.rows, found.codes, found.ids), design, numbers)
+        members = cls(
+            Sample(None, found.index, found.rows, found.codes, found.ids), design, numbers
+        )
         if subset is None:
             return members
         kept = as_indicator(Rows(data, found.rows).column(subset, "subset"))
