@@ -81,6 +81,15 @@ class Rows:
         return {name: flag for name, flag in flags.items() if flag.any()}
 
 
+def any_missing(*gaps: dict[str, Bools]) -> dict[str, Bools]:
+    """Join flags of missing rows by column: a row lacks a column if any of them says so."""
+    joined: dict[str, Bools] = {}
+    for own in gaps:
+        for name, flags in own.items():
+            joined[name] = flags | joined.get(name, False)
+    return joined
+
+
 def _tidied(column: pd.Series) -> pd.Series:
     if column.dtype == bool or column.dtype.kind in "mM":
         return column

@@ -21,7 +21,7 @@ from twophase._inputs.columns import (
 )
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.terms import Terms
-from twophase._inputs.rows import Rows
+from twophase._inputs.rows import Rows, any_missing
 from twophase._inputs.times import FollowUp, requested_times
 from twophase._numerics.arrays import Bools, Floats
 from twophase._support.warnings import ExtrapolationWarning, warn
@@ -59,12 +59,9 @@ def read_study(
     sample = Sample.select(data, design, id=id, subset=subset, several_rows=entry is not None)
     rows = Rows(data, sample.rows)
     series = [rows.column(spec, role) for role, spec in (*roles.items(), *columns)]
-    missing: dict[str, Bools] = {}
-    for column in series:
-        if (flags := is_missing(column)).any():
-            missing[str(column.name)] = flags | missing.get(str(column.name), False)
+    gaps = [{str(column.name): flags} for column in series if (flags := is_missing(column)).any()]
     formula = read_censoring(censoring, data)
-    missing |= formula.missing(rows) if formula else {}
+    missing = any_missing(*gaps, formula.missing(rows) if formula else {})
     sample, kept = sample.complete(missing)
     series = [column[kept] for column in series] if missing else series
     own = dict(zip(roles, series, strict=False))

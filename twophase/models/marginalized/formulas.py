@@ -20,7 +20,7 @@ from twophase._inputs.columns import (
 from twophase._inputs.formulas.formula import Formula, Functions
 from twophase._inputs.formulas.memory import Population
 from twophase._inputs.formulas.terms import Covariates, Terms
-from twophase._inputs.rows import Rows
+from twophase._inputs.rows import Rows, any_missing
 from twophase._numerics.arrays import Bools, Floats
 from twophase._support.messages import counted
 from twophase._support.warnings import MissingDataWarning, warn
@@ -119,7 +119,7 @@ def complete_visits(
     later_only = (
         [name for name in transition.required() if has_column(data, name)] if transition else []
     )
-    lacking = mean.missing(rows) | (latent.missing(rows) if latent else {})
+    lacking = any_missing(mean.missing(rows), latent.missing(rows) if latent else {})
     if visit is not None:
         column = rows.column(visit, "visit")
         if not (dated := filled_rows(column)).all():

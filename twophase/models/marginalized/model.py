@@ -13,6 +13,7 @@ from scipy.linalg import block_diag
 
 from twophase._inputs.columns import Column, as_indicator
 from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.snapshot import snapshot
 from twophase._inputs.subjects import column_name
 from twophase._numerics.arrays import Bools, Floats
@@ -68,6 +69,7 @@ class MarginalizedTransition(Model):
     _results_class = MarginalizedTransitionResults
     _data_names = ("offset", "exog_transition", "exog_latent", "visits")
     id_name: Hashable | None
+    dependence_terms: list[Terms | None]
 
     def __init__(
         self,
@@ -247,6 +249,12 @@ class MarginalizedTransition(Model):
     def is_likelihood(self) -> bool:
         """Whether the objective is a true likelihood, rather than a weighted one."""
         return self.estimator not in ("weighted", "wl")
+
+    @property
+    def term_notes(self) -> list[str]:
+        """What the summary says of the centres and quantiles in all three formulas."""
+        notes = [note for terms in self.dependence_terms if terms for note in terms.notes]
+        return list(dict.fromkeys([*super().term_notes, *notes]))
 
     @property
     def _effect_names(self) -> list[str]:

@@ -13,7 +13,7 @@ from twophase._inputs.columns import Columns, as_list, get_column
 from twophase._inputs.formulas.factors import Factor
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.terms import Covariates
-from twophase._inputs.rows import Rows
+from twophase._inputs.rows import Rows, any_missing
 from twophase._numerics.arrays import Bools
 from twophase._support.messages import some
 from twophase.designs.base import Design
@@ -82,8 +82,8 @@ def read_formula(
     bound, named = formula, [spec for spec in as_list(auxiliary) if isinstance(spec, str)]
 
     def cheap_gaps(rows: Rows) -> dict[str, Bools]:
-        gaps = bound.missing(rows, without=expensive) | rows.missing(named)
-        return gaps | (sieve.missing(rows) if sieve else {})
+        gaps = bound.missing(rows, without=expensive)
+        return any_missing(gaps, rows.missing(named), sieve.missing(rows) if sieve else {})
 
     members, measured = Members.of_frame(data, design, options["subset"]).read(
         data, cheap_gaps, expensive
