@@ -8,6 +8,7 @@ import pytest
 import twophase
 
 LAYERS = [
+    "_migration",
     "planning",
     "evaluation",
     "imputation",
@@ -17,6 +18,7 @@ LAYERS = [
     "datasets",
     "_numerics",
     "_support",
+    "_storage",
 ]
 ROOT = Path(twophase.__file__).parent
 

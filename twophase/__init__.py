@@ -1,7 +1,8 @@
 """Design and analysis of studies in which an expensive variable is measured on part of a cohort."""
 
 from twophase import datasets
-from twophase._support.storage import restore
+from twophase._migration import format_1 as _format_1  # noqa: F401 (registers its reader)
+from twophase._storage.stored import restore
 from twophase._support.warnings import (
     BatchWarning,
     BoundaryWarning,

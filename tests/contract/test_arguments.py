@@ -1,7 +1,5 @@
 """An argument takes effect or is an error, and a label says what it holds."""
 
-import pickle
-
 import joblib
 import numpy as np
 import pandas as pd
@@ -127,8 +125,6 @@ def test_efron_is_refused_where_ties_are_breslows(estimator):
         model.rebuild(ties="efron")
     with pytest.raises(ValueError, match="ties='efron' is not available"):
         tp.CoxPH(data["time"], data["x"], data["event"], ties="efron", **options)
-    model.ties = model.options["ties"] = "efron"  # as the first release saved it
-    assert pickle.loads(pickle.dumps(model)).rebuild().fit().facts["Ties"] == "Breslow"
 
 
 def test_a_probit_link_is_the_normal_one():

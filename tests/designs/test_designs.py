@@ -178,7 +178,7 @@ def test_damaged_and_newer_files_are_refused(wilms, tmp_path):
     for content, message in [
         (text[:900], "damaged"),
         ("[1]", "not something that twophase saved"),
-        (text.replace('"version":1', '"version":99'), "Upgrade twophase"),
+        (text.replace('"version":2', '"version":99'), "Upgrade twophase"),
     ]:
         path.write_text(content)
         with pytest.raises(ValueError, match=message):

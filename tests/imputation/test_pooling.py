@@ -159,7 +159,7 @@ def test_progress_is_shown_on_request(capsys):
 def test_a_saved_fit_keeps_its_imputations_and_can_draw_them_again(name):
     fit, _ = pooled_and_each(name)
     loaded = pickle.loads(pickle.dumps(fit))
-    pd.testing.assert_frame_equal(loaded.completed(2), fit.completed(2))
+    pd.testing.assert_frame_equal(loaded.completed(2), fit.completed(2)[loaded.model.frame.columns])
     assert_allclose(loaded.model.fit(COUNT, rng=1).params, fit.params, atol=1e-9)
     loaded.remove_data()
     pd.testing.assert_frame_equal(loaded.imputation_frame(), fit.imputation_frame())

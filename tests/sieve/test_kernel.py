@@ -132,7 +132,7 @@ def test_hazard_variance_inverts_the_whole_hessian(terms):
     gradients = np.zeros((3, len(shifts)))
     gradients[:, 2 : 2 + times] = inside * fit.hazard.jumps
     gradients[:, :2] = np.outer(inside @ fit.hazard.jumps, fit.centre)
-    variance, cross = fit.hazard.window_moments(problem.outcome.grid, Intervals(first, last, times))
+    variance, cross = fit.hazard.window_moments(Intervals(first, last, times))
     np.testing.assert_allclose(variance, np.diag(gradients @ covariance @ gradients.T), rtol=1e-4)
     np.testing.assert_allclose(cross, gradients @ covariance[:, :2], atol=1e-5)
 

@@ -16,7 +16,7 @@ import twophase as tp
 from tests.matrix.cells import DESIGNS, MODELS, SURVIVAL, documented_cells, make_study
 from tests.storage.readings import design_numbers, fit_numbers
 from tests.storage.supplement import add_supplement
-from twophase._support.storage import FORMAT_VERSION
+from twophase._storage.schema import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 RICH = "Surv(time, event) ~ bs(x, df=4) + center(z) * C(high, Sum) + offset(z / 10) + strata(site)"

@@ -32,24 +32,28 @@ def load(file):
         return (tp.load_pull_list if file.name == "pull list.json" else tp.load_design)(path)
 
 
-def classes_in(file):
-    """Return the names of the classes that a member holds, as they were when it was written."""
+def undecoded(file):
+    """Return a member's document, as it was written."""
 
     class Undecoded(pickle.Unpickler):
         def find_class(self, module, name):
             return dict if module == "twophase" else super().find_class(module, name)
 
+    with file.open("rb") as stream:
+        return Undecoded(stream).load() if file.suffix == ".pickle" else json.load(stream)
+
+
+def classes_in(file):
+    """Return the tags, or in format 1 the names of the classes, that a member holds."""
+
     def walk(node):
-        if isinstance(node, dict) and "class" in node:
-            yield node["class"]
+        if isinstance(node, dict):
+            yield from (node[key] for key in ("class", "record") if key in node)
         if isinstance(node, (dict, list)):
             for item in node.values() if isinstance(node, dict) else node:
                 yield from walk(item)
 
-    with file.open("rb") as stream:
-        return set(
-            walk(Undecoded(stream).load() if file.suffix == ".pickle" else json.load(stream))
-        )
+    return set(walk(undecoded(file)))
 
 
 def design_numbers(design):

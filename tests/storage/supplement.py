@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose
 
 import twophase as tp
 from tests.storage.readings import OF_FITS, load, read
-from twophase._support.storage import _CLASSES
+from twophase._storage.schema import RECORDS
+from twophase._storage.stored import CLASSES
 from twophase.evaluation.cross_validation import TrainingWeights
 
 FOLDER = "supplement"
@@ -199,9 +200,5 @@ def add_supplement(archive):
             for reading, values in numbers[f"{FOLDER}/{name}"].items():
                 assert np.isfinite(values).all(), (name, reading)
                 assert_allclose(values, read(item, reading), rtol=1e-6, err_msg=name)
-    lineage = {
-        name: [base.__name__ for base in cls.__mro__[1:] if base.__name__ in _CLASSES]
-        for name, cls in _CLASSES.items()
-    }
     archive.writestr(f"{FOLDER}/numbers", json.dumps(numbers))
-    archive.writestr(f"{FOLDER}/classes", json.dumps(lineage))
+    archive.writestr(f"{FOLDER}/schema", json.dumps({tag: RECORDS[tag] for tag in CLASSES}))

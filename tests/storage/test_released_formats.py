@@ -9,11 +9,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import twophase as tp
-from tests.storage.readings import classes_in, design_numbers, fit_numbers, load, read
-from twophase._support.storage import FORMAT_VERSION
+from tests.storage.readings import classes_in, design_numbers, fit_numbers, load, read, undecoded
 
 HERE = Path(__file__).parent
-ARCHIVES = [zipfile.Path(HERE / f"version-{n + 1}.zip") for n in range(FORMAT_VERSION)]
+ARCHIVES = [zipfile.Path(HERE / f"version-{n + 1}.zip") for n in range(1)]
 # Users only ever get subclasses of these.
 ABSTRACT = {
     *("Design", "AdjustedDesign", "CellDesign", "IndependentDesign", "MatchedRows"),
@@ -68,7 +67,7 @@ def test_intervals_tests_and_predictions(file, reading, when_saved):
     assert_allclose(read(load(file), reading), when_saved, rtol=1e-6, atol=1e-12, equal_nan=False)
 
 
-@pytest.mark.parametrize("archive", ARCHIVES, ids=range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("archive", ARCHIVES, ids=[1])
 def test_every_class_of_the_release_is_held(archive):
     bases = supplement(archive, "classes")
     files = [*archive.iterdir(), *(archive / "supplement").iterdir()]
@@ -76,3 +75,13 @@ def test_every_class_of_the_release_is_held(archive):
     only_bases = {base for name in held for base in bases[name]} - held
     assert held | only_bases == set(bases)
     assert only_bases == ABSTRACT
+
+
+@pytest.mark.parametrize("estimator", ["self-prentice", "borgan-i"])
+def test_ties_that_format_1_ignored_are_read_as_breslows(estimator):
+    document = undecoded(ARCHIVES[0] / "Prentice.pickle")
+    model = document["content"]["state"]["_results"]["state"]["model"]["state"]
+    options = model["options"]
+    assert model["ties"] == "efron"
+    model["estimator"] = options["items"][options["keys"].index("estimator")] = estimator
+    assert tp.restore(document).model.rebuild().fit().facts["Ties"] == "Breslow"

@@ -14,8 +14,8 @@ import pandas as pd
 
 from twophase._inputs.not_a_column import NotAColumn
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 
 Column: TypeAlias = str | pd.Series | np.ndarray
 Columns: TypeAlias = Column | Sequence[Column]
@@ -26,6 +26,10 @@ _SPELLINGS = _WORDS | {"y": True, "n": False, "t": True, "f": False}
 _TYPED_NUMBER = re.compile(r"[-+−]?[\d.,\s]*\d[\d.,]*([eE][-+]?\d+)?\s*%?")  # noqa: RUF001
 _NUMBER_TYPES = ("integer", "floating", "mixed-integer-float", "decimal", "empty")
 _DATE_TYPES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "period", "time")
+
+
+class NoColumnError(ValueError):
+    """A name that is not among a frame's columns."""
 
 
 def check_frame(data: Any, name: str = "data") -> None:
@@ -64,7 +68,7 @@ def get_column(data: pd.DataFrame, spec: Column, role: str) -> pd.Series:
         return data.index.get_level_values(spec).to_series(index=data.index)
     close = difflib.get_close_matches(str(spec), map(str, data.columns), n=1)
     hint = f" Did you mean {close[0]!r}?" if close else f" It has {some(data.columns)}."
-    raise ValueError(f"{role}: the data has no column {spec!r}.{hint}")
+    raise NoColumnError(f"{role}: the data has no column {spec!r}.{hint}")
 
 
 def _aligned(column: pd.Series, index: pd.Index, role: str) -> pd.Series:
@@ -233,7 +237,7 @@ def label_key(label: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Groups(Stored, NotAColumn):
+class Groups(Stored, NotAColumn, tag="groups"):
     """A group number for each row (-1 where missing), each group's label, and the column names."""
 
     _as_column = "Each subject's strata are in design.to_frame()."

@@ -12,8 +12,8 @@ import pandas as pd
 
 from twophase._inputs.columns import Column, blank_rows, check_frame, get_column, refuse_rows
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 
 
 def column_name(data: pd.DataFrame, spec: Column) -> Hashable | None:
@@ -25,7 +25,7 @@ def column_name(data: pd.DataFrame, spec: Column) -> Hashable | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Subjects(Stored):
+class Subjects(Stored, tag="subjects"):
     """The subjects of a frame, numbered in order of appearance.
 
     Attributes

@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike
 
 from twophase._inputs.columns import as_indicator, as_numbers, refuse_rows
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 
 ROUNDING = 1.5e-8
 
 
 @dataclass(frozen=True, eq=False)
-class FollowUp(Stored):
+class FollowUp(Stored, tag="follow-up"):
     """Rows that are at risk at t when ``entry < t <= exit``; with no entry, from time 0 on."""
 
     entry: Floats | None

@@ -12,13 +12,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from scipy.special import stdtrit
 
 from twophase._numerics.arrays import Floats
 from twophase._numerics.small_sample import TINY
-from twophase._support.storage import Stored
+from twophase._storage.stored import Stored
 
 FEWEST_DEGREES = 3.0
 MOST_KEPT_PARAMETERS = 40  # the fourth moments of more would take over 5 MB
@@ -42,7 +43,7 @@ def _from_fourth_powers(sums: Floats) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Degrees(Stored):
+class Degrees(Stored, tag="degrees of freedom"):
     """The degrees of freedom of any contrast of some estimates.
 
     The weighted influence values are ``rows @ root``, where ``rows`` has orthonormal columns. Once
@@ -50,6 +51,8 @@ class Degrees(Stored):
     answers. If those too are dropped, the tests of whole terms are in ``kept_terms``, and any other
     takes the fewest degrees among its parameters.
     """
+
+    _renamed: ClassVar[dict[str, str]] = {"moments": "kept_moments", "term_tests": "kept_terms"}
 
     by_parameter: Floats
     subjects: int

@@ -1,1 +1,1 @@
-"""Warning classes, parallel runs, plot axes, tables and files."""
+"""Messages, warning classes, parallel runs, plot axes and summaries."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import threading
 import uuid
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from twophase._storage.stored import Stored
 from twophase._support.messages import check_count
 
 Seed = int | np.integer | np.random.SeedSequence | np.random.Generator | None
@@ -128,7 +130,15 @@ class _Parcel:
         """The pickle as an array, which joblib maps into its workers' memory if it is large."""
         import cloudpickle
 
-        return np.frombuffer(cloudpickle.dumps(self.task), dtype=np.uint8)
+        class Pickler(cloudpickle.Pickler):
+            def reducer_override(self, value: Any) -> Any:
+                if isinstance(value, Stored):  # whole, unlike a saved file
+                    return value._from_state, (value._state(),)
+                return super().reducer_override(value)
+
+        stream = io.BytesIO()
+        Pickler(stream).dump(self.task)
+        return np.frombuffer(stream.getvalue(), dtype=np.uint8)
 
     def __sizeof__(self) -> int:
         return len(self.content)  # Dask sends a large argument once, and not with every batch

@@ -16,9 +16,10 @@ from twophase._inputs.columns import Column, Columns
 from twophase._inputs.not_a_column import NotAColumn
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._storage.files import load_json, to_json, write_atomically
+from twophase._storage.stored import Stored
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents, Report
-from twophase._support.storage import Stored, load_json, to_json, write_atomically
 from twophase.designs.cohort import Cohort
 from twophase.designs.influence import per_sampled_subject
 from twophase.designs.reach import Analysis, Reach
@@ -52,7 +53,7 @@ def draw_multiplicity(size: int, rng: np.random.Generator) -> Floats:
     return np.bincount(rng.integers(size, size=size), minlength=size).astype(np.float64)
 
 
-class Design(Stored, NotAColumn, ABC):
+class Design(Stored, NotAColumn, ABC, tag="design"):
     """How the measured subjects were chosen from the cohort.
 
     Attributes
@@ -251,6 +252,14 @@ class Design(Stored, NotAColumn, ABC):
         """The design that the sample was drawn by, before any calibration or adjustment."""
         return self
 
+    def is_same(self, other: Design) -> bool:
+        """Say whether another design is this one, as after saving and loading."""
+        return self is other or (
+            self.description == other.description
+            and self.subjects.ids[self.sample].equals(other.subjects.ids[other.sample])
+            and np.array_equal(self.sample_weights, other.sample_weights)
+        )
+
     def calibrate(self, formula: str, data: pd.DataFrame) -> Design:
         """Return this design with its weights raked to the cohort's totals of cheap variables.
 
@@ -384,4 +393,4 @@ def load_design(path: str | os.PathLike[str]) -> Design:
     Models check that their data still lines up with it: the same ids, with the same values in
     the columns that the design was made from.
     """
-    return load_json(path, Design, "design")
+    return load_json(path, Design, "design")  # type: ignore[type-abstract]

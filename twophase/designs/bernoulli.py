@@ -104,7 +104,7 @@ class IndependentDesign(Design):
         return self.sample_weights[:, None] ** 2 * influence
 
 
-class Bernoulli(IndependentDesign):
+class Bernoulli(IndependentDesign, tag="Bernoulli design"):
     """Each subject sampled independently, with a known probability.
 
     Parameters

@@ -29,7 +29,7 @@ from twophase.designs.cohort import CohortReader
 from twophase.designs.stratified import Stratified
 
 
-class CaseCohort(CellDesign):
+class CaseCohort(CellDesign, tag="case-cohort design"):
     """A random subcohort, stratified or not, together with every case.
 
     Cases have weight 1. The subcohort's non-cases stand for the non-cases of their stratum.

@@ -29,7 +29,7 @@ from twophase.designs.cohort import CohortReader
 from twophase.designs.reach import Analysis, Reach
 
 
-class CaseControl(CellDesign):
+class CaseControl(CellDesign, tag="case-control design"):
     """Cases and controls drawn at random from a cohort, within matching strata or not.
 
     Each stratum's sampled cases stand for its cases, and its sampled controls for its non-cases.

@@ -24,25 +24,29 @@ from twophase._inputs.columns import (
 from twophase._inputs.subjects import Subjects, column_name, retyped_ids
 from twophase._inputs.times import as_times
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 
-_WITNESSES = 2
+_ORDER_CHECKS = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Cohort(Stored):
+class Cohort(Stored, tag="cohort"):
     """The subjects, and the columns that the design was made from.
 
     Attributes
     ----------
     recorded : for each such column, the ``CohortReader`` method that read it, and its values.
-    witnesses : where the index serves as the id, columns that show if rows were relabelled.
+    order_checks : where the index serves as the id, columns that show if rows were relabelled. They
+        are not saved, since the design did not name them.
     """
 
     subjects: Subjects
     recorded: dict[Hashable, tuple[str, Any]]
-    witnesses: dict[Hashable, Floats]
+    order_checks: dict[Hashable, Floats]
+
+    def _restored(self) -> None:
+        vars(self).setdefault("order_checks", {})
 
     def locate(self, data: pd.DataFrame, required: Bools) -> tuple[Subjects, Ints]:
         """Return a frame's own subjects, and the number that each has in this cohort.
@@ -55,7 +59,7 @@ class Cohort(Stored):
             raise ValueError(
                 f"The design knows subjects by {known.id_name!r}, which the data lacks."
             )
-        reader = CohortReader(data, known.id_name, witness=False)
+        reader = CohortReader(data, known.id_name, check_order=False)
         found = reader.subjects
         if known.id_name is not None:
             numbers = _positions(known.ids, found.ids)
@@ -77,7 +81,7 @@ class Cohort(Stored):
                 "(how='left'). For failed assays use design.adjust_for_nonresponse, and for a "
                 f"subgroup use subset=.{advice}"
             )
-        self._check_witnesses(data, found, numbers)
+        self._check_order(data, found, numbers)
         for name, (kind, values) in self.recorded.items():
             # A design whose id is not a column cannot tell here which rows are one subject's.
             if has_column(data, name) and (known.id_name or known.one_row_each):
@@ -104,10 +108,10 @@ class Cohort(Stored):
         """Return the cohort for matching rows that come with nothing but their index."""
         return Cohort(replace(self.subjects, id_name=None), {}, {})
 
-    def _check_witnesses(self, data: pd.DataFrame, found: Subjects, numbers: Ints) -> None:
+    def _check_order(self, data: pd.DataFrame, found: Subjects, numbers: Ints) -> None:
         """Refuse rows that were reordered and then relabelled. Columns may change in other ways."""
         moved = None
-        for name, values in self.witnesses.items():
+        for name, values in self.order_checks.items():
             if name in data.columns and data[name].dtype.kind in "iuf":
                 now = as_numbers(found.column(data, name, "data"), allow_missing=True)
                 if np.array_equal(now, values[numbers]):
@@ -155,15 +159,15 @@ def _differs(recorded: Any, numbers: Ints, now: Any) -> Bools:
 class CohortReader:
     """Reads a design's arguments as one value per subject, and records those that are columns."""
 
-    def __init__(self, data: pd.DataFrame, id: Column | None, *, witness: bool = True) -> None:
+    def __init__(self, data: pd.DataFrame, id: Column | None, *, check_order: bool = True) -> None:
         self.data, self.has_id = data, id is not None
         self.subjects = Subjects.read(data, id)
         self.names: dict[str, str] = {}
         self.cohort = Cohort(self.subjects, {}, {})
-        if witness and self.subjects.id_name is None:
+        if check_order and self.subjects.id_name is None:
             refuse_repeated_labels(data.index[self.subjects.rows])
             if self.subjects.one_row_each:
-                self.cohort.witnesses.update(self._choose_witnesses())
+                self.cohort.order_checks.update(self._choose_order_checks())
 
     def indicator(self, spec: Column, role: str) -> Bools:
         """Read the flag of who was drawn, which is the same in all of a subject's rows."""
@@ -214,7 +218,7 @@ class CohortReader:
             self.cohort.recorded[name] = kind, values
         return values
 
-    def _choose_witnesses(self) -> dict[Hashable, Floats]:
+    def _choose_order_checks(self) -> dict[Hashable, Floats]:
         """Pick the complete numeric columns that best tell the first rows apart."""
         rows = self.subjects.rows
         candidates = {
@@ -223,11 +227,11 @@ class CohortReader:
             if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf"
         }
         variety = {name: len(set(v[rows[:64]].tolist())) for name, v in candidates.items()}
-        witnesses = {}
+        order_checks = {}
         for name in sorted(candidates, key=lambda name: -variety[name]):
             values = candidates[name][rows].astype(np.float64, copy=False)
             if variety[name] > 1 and not np.isnan(values).any():
-                witnesses[name] = values
-            if len(witnesses) == _WITNESSES:
+                order_checks[name] = values
+            if len(order_checks) == _ORDER_CHECKS:
                 break
-        return witnesses
+        return order_checks

@@ -22,7 +22,7 @@ from twophase.designs.external_risk import EXTREME_RISK, WORKING_RISK, read_risk
 DEFAULT_FLOOR = 0.3
 
 
-class GoodnessOfFit(IndependentDesign):
+class GoodnessOfFit(IndependentDesign, tag="goodness-of-fit design"):
     """Subjects sampled with probability min(1, c D), where D = |event - predicted risk|.
 
     The risk comes from a model of the cheap covariates. Use ``draw`` to start a study, and the

@@ -23,7 +23,7 @@ _TIED_DIGITS = 9
 _SUBJECTS_PER_BAND = 8
 
 
-class ResidualExtremes(Design):
+class ResidualExtremes(Design, tag="extreme-residual design"):
     """Equal numbers from the two tails of the residuals, within strata.
 
     Subjects between the tails have no chance of selection, so weighted estimators refuse this

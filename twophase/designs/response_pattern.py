@@ -28,7 +28,7 @@ _SURPRISING = 5.0  # standard errors between a count and what was expected of it
 
 
 @dataclass(frozen=True, eq=False)
-class RepeatedResponses(Cohort):
+class RepeatedResponses(Cohort, tag="cohort with visits"):
     """A cohort with each subject's numbers of observed visits and of responses."""
 
     outcome: Hashable | None
@@ -51,7 +51,7 @@ class RepeatedResponses(Cohort):
         return found, numbers
 
 
-class ResponsePattern(IndependentDesign):
+class ResponsePattern(IndependentDesign, tag="response-pattern design"):
     """Subjects sampled independently, by the pattern of their repeated binary responses.
 
     The three strata are the subjects who responded at none, some and all of their visits.
@@ -243,7 +243,7 @@ class _Arguments:
             )
         plain = reader.cohort
         self.cohort = RepeatedResponses(
-            subjects, plain.recorded, plain.witnesses, column_name(data, outcome), visits, events
+            subjects, plain.recorded, plain.order_checks, column_name(data, outcome), visits, events
         )
         self.pattern = response_patterns(events, visits)
         self.strata = reader.groups(strata, "strata")

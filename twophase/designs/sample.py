@@ -16,8 +16,8 @@ from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects, retyped_ids
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 from twophase._support.warnings import MissingDataWarning, WeightWarning, warn
 from twophase.designs.base import Design, Replicate, draw_multiplicity
 from twophase.designs.reach import Analysis
@@ -26,7 +26,7 @@ _WORTH_SAVING = 2**19  # cells, above which a reordering is done in place
 
 
 @dataclass(frozen=True, eq=False)
-class Sample(Stored):
+class Sample(Stored, tag="sample"):
     """The analysed rows, and the subjects that influence values are given for.
 
     Under a design those subjects are all of ``design.sample``, in that order. One who has no row

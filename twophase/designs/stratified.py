@@ -21,7 +21,7 @@ from twophase.designs.cells import (
 from twophase.designs.cohort import Cohort, CohortReader
 
 
-class Stratified(CellDesign):
+class Stratified(CellDesign, tag="stratified design"):
     """A fixed number of subjects drawn at random from each stratum.
 
     Parameters

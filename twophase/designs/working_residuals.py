@@ -12,8 +12,8 @@ from statsmodels.regression.mixed_linear_model import MixedLM
 
 from twophase._inputs.columns import as_numbers, get_column, holds_numbers
 from twophase._numerics.arrays import Floats, group_representatives, group_sums
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted
-from twophase._support.storage import Stored
 from twophase.designs.cohort import CohortReader
 from twophase.designs.external_risk import WORKING_RISK, log_odds, read_complete, require_finite
 

@@ -18,7 +18,7 @@ from twophase.designs.base import Design
 from twophase.evaluation.comparison import Comparison, Resampling
 from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate
 from twophase.evaluation.evaluate import CENSORING_NOTE, strata_note, validation
-from twophase.evaluation.fits import WEIGHTED_MODELS, Predictor, read_fit, unwrap
+from twophase.evaluation.fits import WEIGHTED_MODELS, Predictor, given_own_data, read_fit, unwrap
 from twophase.evaluation.nesting import AddedTermsTest, added_terms_test, same_values
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
 from twophase.evaluation.reading import as_risk, as_score, read_rates, read_shares, read_study
@@ -33,7 +33,7 @@ _NAMES = ("Base", "Extended")
 _RELY_ON_FIT = ("idi", "nri")  # their errors are much too small if the risks are taken as fixed
 
 
-class AddedValue(Measures):
+class AddedValue(Measures, tag="added value"):
     """Differences, extended less base. ``added["auc"]`` is one, by its label in the summary.
 
     Attributes
@@ -149,6 +149,10 @@ def added_value(
         raise ValueError("replicates=, n_jobs= and progress= are for method='bootstrap'.")
     replicates = check_replicates("replicates", REPLICATES if replicates is None else replicates)
     are_fits = [hasattr(each, "params") and hasattr(each, "model") for each in (base, extended)]
+    if all(are_fits) and id is None and subset is None:
+        own = [given_own_data(unwrap(each), censoring, data, design) for each in (base, extended)]
+        if all(own):
+            (base, extended), data, design = own, None, None
     if cv is not None and (data is not None or method == "bootstrap"):
         raise ValueError("cv= is for two fits on their own data, with method='influence'.")
     fitted, test = None, None

@@ -15,9 +15,9 @@ from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.measures.linearized import Linearized
 from twophase._numerics.measures.ranks import weighted_quantiles
 from twophase._numerics.measures.status import ProductLimit, Status
+from twophase._storage.stored import Stored
 from twophase._support.messages import check_count, counted
 from twophase._support.report import Report
-from twophase._support.storage import Stored
 from twophase.designs.base import Design
 from twophase.evaluation import estimators
 from twophase.evaluation.plots import calibration_plot
@@ -36,7 +36,7 @@ OWN_DATA = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CalibrationCurve(Stored):
+class CalibrationCurve(Stored, tag="calibration curve"):
     """Observed against predicted risk: overall, as a slope, and in groups of predicted risk."""
 
     study: EvaluatedStudy

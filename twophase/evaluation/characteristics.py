@@ -26,8 +26,8 @@ from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.measures.linearized import weighted_mean
 from twophase._numerics.measures.ranks import weighted_quantiles
+from twophase._storage.stored import Stored
 from twophase._support.report import Contents, Report
-from twophase._support.storage import Stored
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample
 from twophase.evaluation.study import standard_error
@@ -39,7 +39,7 @@ _STATISTICS = ["subjects", "count", "estimate", "se", "sd", "q1", "median", "q3"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class BaselineTable(Stored):
+class BaselineTable(Stored, tag="baseline table"):
     """The cohort's characteristics, as estimated from the sample."""
 
     table: pd.DataFrame

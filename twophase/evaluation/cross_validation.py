@@ -68,7 +68,7 @@ class Folds:
         return cls(count, of_subject, np.append(of_subject, -1)[of_row], draw_entropy(generator))
 
 
-class TrainingWeights(AdjustedDesign):
+class TrainingWeights(AdjustedDesign, tag="training design"):
     """A design whose calibration or response rates are learnt again without the held-out subjects."""
 
     def __init__(self, parent: Design, is_training: Bools, share: float) -> None:

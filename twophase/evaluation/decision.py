@@ -15,8 +15,8 @@ from twophase._numerics.arrays import Floats
 from twophase._numerics.measures.ranks import weighted_quantiles
 from twophase._numerics.measures.risks import Risk, net_benefit
 from twophase._numerics.measures.status import Status
+from twophase._storage.stored import Stored
 from twophase._support.report import Report
-from twophase._support.storage import Stored
 from twophase.designs.base import Design
 from twophase.evaluation.plots import decision_plot
 from twophase.evaluation.reading import as_risk, read_shares, read_study
@@ -31,7 +31,7 @@ _MOST_THRESHOLDS = 50
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DecisionCurve(Stored):
+class DecisionCurve(Stored, tag="decision curve"):
     """The net benefit of treating those whose risk reaches a threshold, at each threshold."""
 
     study: EvaluatedStudy

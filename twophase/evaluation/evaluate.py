@@ -21,7 +21,7 @@ from twophase.evaluation import estimators
 from twophase.evaluation.calibration import OWN_DATA, CalibrationCurve, observed_to_expected
 from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate, fold_overlap
 from twophase.evaluation.decision import DecisionCurve
-from twophase.evaluation.fits import Predictor, family_of, read_fit, unwrap
+from twophase.evaluation.fits import Predictor, family_of, given_own_data, read_fit, unwrap
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
 from twophase.evaluation.reading import read_rates
 from twophase.evaluation.results import Measure, MeasureHeading, Measures, label
@@ -34,7 +34,7 @@ OPTIMISTIC = "The model was fitted to these data, so the measures are optimistic
 CENSORING_NOTE = "The concordances do not use the censoring model."
 
 
-class Evaluation(Measures):
+class Evaluation(Measures, tag="evaluation"):
     """The measures of one model. ``evaluation["auc at 5"]`` is one, by its label in the summary.
 
     The curves take ``at=``, one of the times evaluated, where there were several.
@@ -104,7 +104,9 @@ def evaluate(
         As in ``brier_score``.
     data, design, id, subset
         Other data to validate the model on, with its own design, as in ``from_formula``. With no
-        ``design`` it is taken as a whole cohort, so the fit's own sampled rows are refused.
+        ``design`` it is taken as a whole cohort, so the fit's own sampled rows are refused. If
+        ``censoring`` names columns that the fit lacks, as a reopened fit does, ``data`` may be the
+        fit's own cohort, and then supplies them.
 
     Returns
     -------
@@ -113,6 +115,8 @@ def evaluate(
         ``decision_curve()``. The intervals are for the performance of the model as fitted.
     """
     results = unwrap(fit)
+    if id is None and subset is None and (own := given_own_data(results, censoring, data, design)):
+        results, data, design = own, None, None
     if data is None and not (design is None and id is None and subset is None):
         raise ValueError("design=, id= and subset= describe other data: give data= too.")
     if data is not None and cv is not None:

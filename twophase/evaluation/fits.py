@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.genmod import families
 
-from twophase._inputs.columns import Column, as_indicator
+from twophase._inputs.columns import Column, NoColumnError, as_indicator
 from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, Ints
@@ -26,6 +27,7 @@ from twophase.evaluation.reading import binary_study, read_censoring, survival_s
 from twophase.evaluation.study import EvaluatedStudy
 from twophase.models.baseline import Baseline
 from twophase.models.cox.model import CoxPH
+from twophase.models.further_columns import OtherRowsError, read_formula_for, with_columns_of
 from twophase.models.glm.model import GLM
 from twophase.models.results import Results
 from twophase.models.survival import SurvivalResults
@@ -174,9 +176,7 @@ class Predictor:
         return Predictor(results, self.covariates, self.origin, (params, baseline))
 
     def _refit_baseline(self, replicate: Replicate, params: Floats) -> Baseline:
-        model = self.results.model
-        at = model.weighting.cohort_likelihood(replicate)(params * model.scaling.spread)
-        return replace(self.results.baseline, jumps=at.sets.sum_events(at.jumps), shift=at.shift)
+        return replace(self.results.baseline, jumps=self.results._refit_baseline(replicate, params))
 
     @cached_property
     def _chain(self) -> HazardInfluence:
@@ -214,6 +214,23 @@ class Predictor:
             return by_subject[subjects, 0] / rows_of_subject
 
         return through_cox
+
+
+def given_own_data(
+    results: Any, censoring: str, data: pd.DataFrame | None, design: Design | None
+) -> Any:
+    """Return the fit with more columns, if ``data`` is its own and ``censoring`` needs them."""
+    model = results.model
+    if data is None or model.frame is None or read_censoring(censoring, data) is None:
+        return None
+    if design is not None and (model.design is None or not design.is_same(model.design)):
+        return None
+    try:
+        read_formula_for(model, censoring)
+    except NoColumnError:
+        with suppress(OtherRowsError):
+            return results._replace(model=with_columns_of(model, data))
+    return None
 
 
 def read_fit(
@@ -254,6 +271,8 @@ def read_fit(
     study = (survival_study if survival else binary_study)(
         sample, model.outcome, outcome, estimator
     )
+    if data is None and frame is not None and str(censoring).strip().startswith("~"):
+        read_formula_for(model, censoring)
     censoring_formula = read_censoring(censoring, frame)
     if censoring_formula is not None:
         for name in censoring_formula.missing(Rows(frame, sample.rows)):

@@ -8,14 +8,14 @@ import numpy as np
 from scipy.linalg import null_space
 
 from twophase._numerics.scaling import standardize
-from twophase._support.storage import Stored
+from twophase._storage.stored import Stored
 from twophase.evaluation.fits import Predictor
 
 _SPANNED = 1e-12  # the share of a column's sum of squares that the other model may leave
 
 
 @dataclass(frozen=True)
-class AddedTermsTest(Stored):
+class AddedTermsTest(Stored, tag="test of added terms"):
     """The Wald test of what the larger of two nested models adds, with that fit's own variance."""
 
     statistic: float

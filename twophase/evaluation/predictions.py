@@ -13,8 +13,8 @@ from twophase._inputs.columns import Groups
 from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.measures.linearized import Linearized
 from twophase._numerics.measures.status import Status
+from twophase._storage.stored import Stored
 from twophase._support.messages import some
-from twophase._support.storage import Stored
 from twophase.evaluation.calibration import CalibrationCurve
 from twophase.evaluation.cross_validation import HeldOut
 from twophase.evaluation.decision import DecisionCurve
@@ -26,7 +26,7 @@ from twophase.evaluation.study import EvaluatedStudy
 
 
 @dataclass(frozen=True, eq=False)
-class EvaluatedPredictions(Stored):
+class EvaluatedPredictions(Stored, tag="predictions"):
     """What a model or a marker says of the analysed rows.
 
     Attributes

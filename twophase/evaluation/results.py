@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,16 +12,16 @@ from scipy.special import expit, logit
 
 from twophase._numerics.arrays import Floats
 from twophase._numerics.degrees import critical_value
+from twophase._storage.stored import Stored
 from twophase._support.messages import check_alpha
 from twophase._support.report import Contents, Report
-from twophase._support.storage import Stored
 from twophase.designs.base import Design
 
 Scale: TypeAlias = Literal["linear", "log", "logit"]
 
 
 @dataclass(frozen=True, eq=False)
-class MeasureHeading(Stored):
+class MeasureHeading(Stored, tag="heading"):
     """What a summary says above and below its table."""
 
     facts: dict[str, Any]
@@ -36,7 +36,7 @@ class MeasureHeading(Stored):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Measure(Stored):
+class Measure(Stored, tag="measure"):
     """An estimate of what the whole cohort would have shown.
 
     Attributes
@@ -50,6 +50,8 @@ class Measure(Stored):
     df : float
         The interval's degrees of freedom; infinite for a normal interval.
     """
+
+    _renamed: ClassVar[dict[str, str]] = {"se": "bse"}
 
     name: str
     estimate: float
@@ -91,7 +93,7 @@ def tabulate(measures: list[Measure], alpha: float) -> pd.DataFrame:
     return pd.DataFrame(rows, names, ["estimate", "se", "lower", "upper"])
 
 
-class Measures(Stored):
+class Measures(Stored, tag="measures"):
     """Several measures. ``measures[name]`` is one of them, by its label in ``to_frame()``."""
 
     title = "Predictive performance"

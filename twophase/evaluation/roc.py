@@ -13,9 +13,9 @@ from twophase._inputs.columns import Column, Columns, Groups, as_list
 from twophase._numerics.arrays import Floats
 from twophase._numerics.measures.placements import Placements
 from twophase._numerics.measures.status import Status
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted
 from twophase._support.report import Report
-from twophase._support.storage import Stored
 from twophase.designs.base import Design
 from twophase.evaluation import estimators
 from twophase.evaluation.plots import roc_plot
@@ -45,7 +45,7 @@ def place(status: Status, score: Floats, groups: Groups | None) -> Placements:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ROCCurve(Stored):
+class ROCCurve(Stored, tag="ROC curve"):
     """The cohort's ROC curve of a score, with ``auc``, ``tpr(f)``, ``curve`` and ``plot()``."""
 
     study: EvaluatedStudy

@@ -18,8 +18,8 @@ from twophase._numerics.newton import maximize
 from twophase._numerics.partial_likelihood import PartialLikelihood
 from twophase._numerics.risk_sets import RiskSets
 from twophase._numerics.scaling import first_dependent, standardize
+from twophase._storage.stored import Stored
 from twophase._support.messages import check_choice, counted, some
-from twophase._support.storage import Stored
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.sample import Sample
 from twophase.evaluation.results import Measure, MeasureHeading, Scale
@@ -29,7 +29,7 @@ _HEAVY_SHARE, _HEAVY_RATIO = 0.25, 10.0  # one case's share of the risk, and its
 
 
 @dataclass(frozen=True, eq=False)
-class EvaluatedStudy(Stored):
+class EvaluatedStudy(Stored, tag="evaluated study"):
     """The analysed rows' outcomes.
 
     Attributes

@@ -113,8 +113,10 @@ def doubt_selection(joint: Joint, predictors: ImputationPredictors) -> list[str]
     """
     notes = []
     known = given_outcome(predictors, joint.outcome.response).fixed
-    for name, measured, residuals, variances in _surprises(joint) if predictors.suspects else ():
-        for suspect, values in predictors.suspects.items():
+    for name, measured, residuals, variances in (
+        _surprises(joint) if predictors.outcome_dependent else ()
+    ):
+        for suspect, values in predictors.outcome_dependent.items():
             pvalue = _score_test(values[:, measured], known[:, measured], residuals, variances)
             message = (
                 f"Selection used {suspect}, which still predicts {name!r} given the outcome and the "

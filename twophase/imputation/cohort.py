@@ -16,8 +16,8 @@ from twophase._inputs.formulas.memory import Represented
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Floats, Ints, group_representatives
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 from twophase.designs.adjusted.calibrated import require_whole_cohort
 from twophase.designs.base import Design
 from twophase.designs.population import ModelledCohort
@@ -34,7 +34,7 @@ from twophase.models.marginalized.visits import SUBJECT_FUNCTIONS
 
 
 @dataclass(frozen=True, eq=False)
-class ImputedCohort(Stored):
+class ImputedCohort(Stored, tag="imputed cohort"):
     """The analysed subjects.
 
     Attributes

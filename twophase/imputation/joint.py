@@ -168,10 +168,10 @@ class Joint:
             (basis @ invert_information(self._held.stiffened(matrix)) * basis).sum(axis=1)
             for matrix in (information, first[own, own])
         )
-        suspects = infinite | self._held.involves(basis) | (now > _FADED * before)
-        if not suspects.any():
+        outcome_dependent = infinite | self._held.involves(basis) | (now > _FADED * before)
+        if not outcome_dependent.any():
             return at
-        self._held = Held.flat_among(basis, suspects, information)
+        self._held = Held.flat_among(basis, outcome_dependent, information)
         return at.holding(self._held)
 
     def _refresh(self, nodes: Nodes, params: Floats) -> Floats:

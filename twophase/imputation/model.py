@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -42,7 +42,7 @@ MAX_IMPUTED_VALUES = 200_000_000
 _FEWEST_BY_DEFAULT = 20
 
 
-class MultipleImputation(Model):
+class MultipleImputation(Model, tag="imputation model"):
     """Fit a model to the whole cohort, with the expensive variables imputed.
 
     Values are drawn from their distribution given the cheap variables, times the analysis model's
@@ -93,6 +93,8 @@ class MultipleImputation(Model):
     ...     impute="unfavorable ~ local_unfavorable",
     ... ).fit(rng=1)  # doctest: +SKIP
     """
+
+    _renamed: ClassVar[dict[str, str]] = {"design": "given_design"}
 
     _data_names = ("cohort", "predictors", "given_design")
 

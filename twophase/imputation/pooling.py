@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from twophase._numerics.arrays import Floats
-from twophase._support.storage import Stored
+from twophase._storage.stored import Stored
 
 
 @dataclass(frozen=True, eq=False)
-class Pooled(Stored):
+class Pooled(Stored, tag="pooled estimates"):
     """The m-by-p ``estimates``, the mean of their covariances, and the complete data's ``degrees``."""
 
     estimates: Floats

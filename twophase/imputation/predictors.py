@@ -19,8 +19,8 @@ from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats
 from twophase._numerics.scaling import first_dependent, standardize
+from twophase._storage.stored import Stored
 from twophase._support.messages import some
-from twophase._support.storage import Stored
 from twophase.designs.base import Design
 from twophase.imputation.cohort import ImputedCohort, outcome_columns, refuse_gaps
 from twophase.models.candidates import CandidateLikelihood, columns_without
@@ -33,7 +33,7 @@ CENSORING = "censoring"
 
 
 @dataclass(frozen=True, eq=False)
-class ImputationPredictors(Stored):
+class ImputationPredictors(Stored, tag="imputation predictors"):
     """``values`` is q-by-n, and starts with a constant.
 
     A *suspect* is a selection variable that involves the outcome, so that it cannot be a predictor.
@@ -41,7 +41,7 @@ class ImputationPredictors(Stored):
 
     values: Floats
     columns: list[str]  # the variable behind each row of ``values``
-    suspects: dict[str, Floats]
+    outcome_dependent: dict[str, Floats]
     notes: list[str]
 
     @property
@@ -93,7 +93,7 @@ def choose_predictors(
         if np.count_nonzero(early_exit[measured] > 0) < _FEWEST_CENSORED:
             independent = [*independent, CENSORING]
     members = Members(template.sample, design, cohort.numbers)
-    rows, names, merged, suspects = gather_conditions(
+    rows, names, merged, outcome_dependent = gather_conditions(
         own, None, independent, members, observed, columns, measured
     )
     kept = _independent(rows[:, measured])
@@ -109,13 +109,13 @@ def choose_predictors(
     sentences = {
         "Levels with few measured subjects are merged in the imputation model: {}.": merged,
         "Selection used {}, which involves the outcome and so is not a predictor. Any other variable "
-        "behind it must be named in impute=.": list(suspects),
+        "behind it must be named in impute=.": list(outcome_dependent),
     }
     notes = [text.format(", ".join(dict.fromkeys(n))) for text, n in sentences.items() if n]
     if early_exit is not None and early_exit.max() > 0 and CENSORING not in used:
         notes.append("Censoring is assumed unrelated to the imputed variables, given the others.")
     behind = ["Intercept", *(names[row] for row in kept)]
-    return ImputationPredictors(_scaled(rows[kept]), behind, suspects, notes)
+    return ImputationPredictors(_scaled(rows[kept]), behind, outcome_dependent, notes)
 
 
 def _model_variables(outcome: CandidateLikelihood) -> list[Variable]:

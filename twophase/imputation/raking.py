@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.rows import Rows
@@ -18,12 +19,15 @@ from twophase.designs.adjusted.reading import refuse_placeholder
 from twophase.designs.base import Design
 from twophase.imputation.predicted import CohortRows, expected_model, has_baseline, predict
 from twophase.models.base import Model
+from twophase.models.further_columns import read_formula_for, with_columns_of
 from twophase.models.results import Results, ResultsWrapper
 
 _SUBJECTS_PER_AUXILIARY = 20
 
 
-def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrapper:
+def rake(
+    fit: ResultsWrapper, impute: str | Sequence[str] = (), *, data: pd.DataFrame | None = None
+) -> ResultsWrapper:
     """Refit a weighted model with weights calibrated on what the whole cohort shows.
 
     The expensive variables are predicted for everyone, and the weights are raked to the totals of
@@ -39,6 +43,8 @@ def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrappe
         For each expensive column, a formula that predicts it from variables known for everyone,
         such as ``"marker ~ surrogate + age + event"``. The regression is linear for a number, which
         may be transformed as in ``"np.log(marker) ~ ..."``, and logistic for a category.
+    data : DataFrame, optional
+        The cohort, where ``impute`` names columns that the fit lacks, as a reopened fit does.
 
     Returns
     -------
@@ -51,9 +57,10 @@ def rake(fit: ResultsWrapper, impute: str | Sequence[str] = ()) -> ResultsWrappe
     >>> raked = tp.rake(fit, impute="unfavorable ~ local_unfavorable + age")  # doctest: +SKIP
     """
     model = _weighted_model(fit)
+    model = model if data is None else with_columns_of(model, data)
     cohort = _cohort_rows(model)
     texts = [impute] if isinstance(impute, str) else list(impute)
-    formulas = [Formula.read(text, model.frame) for text in texts]
+    formulas = [read_formula_for(model, text) for text in texts]
     _check_formulas(model, formulas)
     _refuse_placeholders(model, formulas, cohort)
     categories = {name for f in model.terms.formula.parsed.factors if (name := f.categorized)}

@@ -24,7 +24,7 @@ from twophase.models.survival import RiskRequest, SurvivalResults
 MAX_COMPLETED_CELLS = 200_000_000
 
 
-class PooledResults(Results):
+class PooledResults(Results, tag="pooled fit"):
     """The estimates of ``MultipleImputation``, pooled by Rubin's rules.
 
     Tests and intervals use the t and F distributions, with each hypothesis's own degrees of freedom.
@@ -164,12 +164,11 @@ class PooledResults(Results):
         labels = ["df", "missing information", "Monte Carlo error"]
         return [self.summary_frame(alpha), self.imputation_frame().set_axis(labels, axis=1)]
 
-    def _keep_before_removal(self) -> None:
-        super()._keep_before_removal()
+    def _drop_subjects(self) -> None:
         self.imputed = {}
 
 
-class PooledCoxPHResults(PooledResults, SurvivalResults):
+class PooledCoxPHResults(PooledResults, SurvivalResults, tag="pooled Cox fit"):
     """Pooled results of a Cox model. Risks are pooled on the log cumulative hazard."""
 
     ratio_name = "hazard ratio"

@@ -26,8 +26,8 @@ from twophase._inputs.formulas.expression import Expression
 from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 
 FEWEST_MEASURED = 10
 _MOST_VALUES = 5  # numbers that take no more values than this are categories
@@ -41,7 +41,7 @@ _SHAPES = {
 
 
 @dataclass(frozen=True, eq=False)
-class ImputedVariable(Stored):
+class ImputedVariable(Stored, tag="imputed variable"):
     """One variable, with a value for each subject.
 
     Attributes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -11,14 +12,16 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from statsmodels.base.model import LikelihoodModel
 
-from twophase._inputs.formulas.terms import Terms
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Covariates, Terms
+from twophase._inputs.rows import Rows
 from twophase._inputs.snapshot import snapshot
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.newton import Maximum
 from twophase._numerics.scaling import first_dependent
+from twophase._storage.stored import Stored
 from twophase._support.messages import check_choice, check_count, refuse_unused, some
 from twophase._support.parallel import Seed, check_replicates, draw_entropy, run_replicates
-from twophase._support.storage import Stored
 from twophase._support.warnings import ConvergenceWarning, SeparationWarning, warn
 from twophase.designs.base import Design, Replicate
 from twophase.designs.sample import Sample
@@ -33,6 +36,9 @@ COV_TYPES = ("design", "robust", "nonrobust", "bootstrap")
 MAXITER = 100
 REPLICATES = 500
 MAX_BOOTSTRAP_VALUES = 100_000_000  # replicates times parameters
+
+
+_SETTINGS = ("check_selection", "estimator", "grid_level", "ties")  # arguments that name no column
 
 
 class CollinearError(ValueError):
@@ -97,7 +103,7 @@ class Solution:
 
 
 @dataclass(frozen=True, eq=False)
-class Bootstrap(Stored):
+class Bootstrap(Stored, tag="bootstrap"):
     """The replicates that could be fitted. ``replicate_rng(entropy, number)`` redraws each."""
 
     entropy: int
@@ -105,7 +111,7 @@ class Bootstrap(Stored):
     params: Floats
 
 
-class Model(Stored, LikelihoodModel):
+class Model(Stored, LikelihoodModel, tag="model"):
     """The base of the models.
 
     Attributes
@@ -116,12 +122,17 @@ class Model(Stored, LikelihoodModel):
     kind : the family and link of a generalized linear model; None for any other.
     """
 
+    _renamed: ClassVar[dict[str, str]] = {"sample": "_sample", "family": "kind"}
+
     _transient = ("data", "k_constant", "_data_attr", "_init_keys")
     _data_names: ClassVar[tuple[str, ...]] = ()  # further attributes that remove_data clears
     _results_class: ClassVar[type[Results]]
     title: ClassVar[str]
     estimator = ""
     kind: GLMFamily | None = None
+    frame: pd.DataFrame
+    offset: Floats | None = None
+    has_offset = False
 
     def _attach(
         self,
@@ -151,6 +162,26 @@ class Model(Stored, LikelihoodModel):
         self.endog, self.exog = endog, exog
         self.data.ynames, self.data.xnames = self.outcome, self.param_names
         self._data_attr = ["endog", "exog", "_sample", "frame", "options", *self._data_names]
+
+    @property
+    def columns_used(self) -> list[Hashable]:
+        """The frame's columns that the model's formulas, its arguments and its design's id name."""
+        names: list[Any] = [] if self.terms is None else [self.terms.formula]
+        names += [value for key, value in self.options.items() if key not in _SETTINGS]
+        if self.design is not None:
+            names.append(self.design.subjects.id_name)
+        return _named_columns(names)
+
+    def _fields(self) -> dict[str, Any]:
+        fields = super()._fields()
+        if self.frame is not None:
+            fields["frame"] = self.frame.loc[:, self.frame.columns.isin(self.columns_used)]
+        return fields
+
+    def covariates_of(self, rows: Rows, extrapolate: bool) -> Covariates:
+        """Build the formula's covariates for complete rows of any frame."""
+        assert self.terms is not None
+        return self.terms.covariates(rows, extrapolate=extrapolate)
 
     def _handle_data(self, endog: Any, exog: Any, missing: str, hasconst: bool) -> Unlabelled:
         return (Labelled if self.labelled else Unlabelled)(endog, exog, hasconst=hasconst)
@@ -376,6 +407,15 @@ class Model(Stored, LikelihoodModel):
             )
             solution.notes.append(warn(ConvergenceWarning, message))
         return Bootstrap(entropy, list(kept), np.array(list(kept.values())))
+
+
+def _named_columns(value: Any) -> list[Hashable]:
+    if isinstance(value, Formula):
+        return list(value.columns)
+    if isinstance(value, (list, tuple, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return [name for item in items for name in _named_columns(item)]
+    return [value] if isinstance(value, (str, int)) else []
 
 
 def _refit_replicate(model: Model, start: Floats, rng: np.random.Generator) -> tuple[Floats, Bools]:

@@ -12,13 +12,13 @@ from twophase._inputs.times import FollowUp, rounding_margin
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.risk_sets import Slots
-from twophase._support.storage import Stored
+from twophase._storage.stored import Stored
 
 _OVERHANG = 0.02  # how far a window may reach outside follow-up, as a share of its length
 
 
 @dataclass(frozen=True, eq=False)
-class Baseline(Stored):
+class Baseline(Stored, tag="baseline hazard"):
     """The hazard's jumps, for a row whose ``(x - center) @ params + offset`` equals ``shift``.
 
     Attributes

@@ -16,11 +16,11 @@ from twophase._inputs.rows import Rows
 from twophase._inputs.times import FollowUp, requested_times, rounding_margin
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.incidence import Incidence
+from twophase._storage.stored import Stored
 from twophase._support.messages import check_alpha, counted, refuse_unused, some
 from twophase._support.parallel import Seed
 from twophase._support.plotting import draw_band, get_axes
 from twophase._support.report import Contents, Report
-from twophase._support.storage import Stored
 from twophase._support.warnings import ExtrapolationWarning, warn
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample
@@ -96,7 +96,7 @@ def cumulative_incidence(
     )
 
 
-class SurvivalCurves(Stored):
+class SurvivalCurves(Stored, tag="survival curves"):
     """What ``kaplan_meier`` and ``cumulative_incidence`` return: a step function for each group.
 
     Attributes

@@ -14,7 +14,6 @@ from twophase._inputs.columns import has_column
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Floats, Ints, group_representatives, group_sums
 from twophase._support.messages import counted, some
-from twophase.designs.base import Design
 
 if TYPE_CHECKING:
     from twophase.models.survival import SurvivalResults
@@ -169,7 +168,7 @@ class JointErrors:
         if not weighted:
             return _Errors(cohort, None, variance, covariance)
         designs, influences = zip(*weighted, strict=True)
-        if conditional or not all(_same(designs[0], other) for other in designs):
+        if conditional or not all(designs[0].is_same(other) for other in designs):
             raise ValueError(
                 "Intervals need CoxPH fits that share one design, or that use the full cohort; "
                 "ConditionalLogit goes with full-cohort fits and with its own kind. Declare one "
@@ -192,12 +191,3 @@ def _ids(model: Any, name: Any) -> pd.Index | None:
         raise ValueError(f"Competing fits must know their subjects alike; give each id={name!r}.")
     subjects = Subjects.read(model.frame, name)
     return subjects.ids.take(subjects.of_row[rows])
-
-
-def _same(first: Design, second: Design) -> bool:
-    """Say whether two designs are one, as after saving and loading."""
-    return first is second or (
-        first.description == second.description
-        and first.subjects.ids[first.sample].equals(second.subjects.ids[second.sample])
-        and np.array_equal(first.sample_weights, second.sample_weights)
-    )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 from functools import cached_property
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -15,12 +17,14 @@ from statsmodels.base.wrapper import populate_wrapper
 
 from twophase._inputs.columns import Groups, check_frame
 from twophase._inputs.formulas.terms import Covariates
+from twophase._inputs.own_code import OwnCode
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.degrees import Degrees
-from twophase._support.messages import check_alpha
+from twophase._storage.files import write_atomically
+from twophase._storage.stored import Stored
+from twophase._support.messages import check_alpha, some
 from twophase._support.report import Contents, FrameReport, Report
-from twophase._support.storage import Stored, write_atomically
 from twophase.designs.base import Design
 from twophase.models.base import Bootstrap, Model, Solution
 from twophase.models.hypotheses import WaldTests
@@ -41,7 +45,7 @@ class NotValidError(ValueError, AttributeError):
     """A statistic that this fit does not have. ``hasattr`` is False for it."""
 
 
-class Results(Stored, WaldTests):
+class Results(Stored, WaldTests, tag="fit"):
     """Estimates, their covariance, tests and summaries.
 
     Attributes
@@ -59,9 +63,19 @@ class Results(Stored, WaldTests):
         The warnings and assumptions that the summary ends with.
     """
 
-    _transient = ("_cache", "_data_attr", "_data_in_cache", "k_constant", "cov_params_default")
+    _renamed: ClassVar[dict[str, str]] = {"use_t": "_use_t"}
+
+    _transient = (
+        "_cache",
+        "_data_attr",
+        "_data_in_cache",
+        "k_constant",
+        "cov_params_default",
+        "normalized_cov_params",
+        "scale",
+    )
     model: Any
-    bias_step: Floats | float = 0.0
+    normalized_cov_params, scale = None, 1.0
     ratio_name: ClassVar[str | None] = None  # what exp(coefficient) is, if it is anything
 
     def __init__(
@@ -111,8 +125,6 @@ class Results(Stored, WaldTests):
         """What gives contrasts their degrees of freedom; None where intervals are normal."""
         if not self.use_t:
             return None
-        if self.model._sample is None:
-            return self.kept_degrees
         return Degrees.of(self.solution.influence, self.model.sample.weights)
 
     @cached_property
@@ -221,7 +233,7 @@ class Results(Stored, WaldTests):
         check_frame(frame, "newdata")
         known = self._strata()
         effects = self.model._effect_names
-        extras = ["strata"] * (known is not None) + ["offset"] * self._has_offset()
+        extras = ["strata"] * (known is not None) + ["offset"] * self.model.has_offset
         rows = Rows(frame, among)
         lacking = (
             rows.missing([*effects, *extras])
@@ -232,18 +244,15 @@ class Results(Stored, WaldTests):
             rows = rows.keep(~np.logical_or.reduce(list(lacking.values())))
         if terms is not None:
             return Profiles(frame, rows.positions, self._new_covariates(rows, extrapolate))
-        covariates = array_covariates(rows, effects, self._has_offset(), known)
+        covariates = array_covariates(rows, effects, self.model.has_offset, known)
         return Profiles(frame, rows.positions, covariates)
 
     def _new_covariates(self, rows: Rows, extrapolate: bool) -> Covariates:
-        return self.model.terms.covariates(rows, extrapolate=extrapolate)
+        return self.model.covariates_of(rows, extrapolate)
 
     def _strata(self) -> Groups | None:
         """Return the labels of the baseline's strata."""
         return None
-
-    def _has_offset(self) -> bool:
-        return getattr(self.model, "has_offset", False)
 
     def _as_frame(self, newdata: Any) -> pd.DataFrame:
         return as_frame(newdata, self.model.terms, self.model._effect_names)
@@ -260,7 +269,7 @@ class Results(Stored, WaldTests):
         """
         if exog is None:
             sample = self.model.sample
-            own = Covariates(self.model.exog, getattr(self.model, "offset", None))
+            own = Covariates(self.model.exog, self.model.offset)
             return sample.like_data(self.linear_predictor(own))
         profiles = self.profiles(exog)
         eta = profiles.spread(self.linear_predictor(profiles.covariates))
@@ -270,8 +279,6 @@ class Results(Stored, WaldTests):
     def facts(self) -> dict[str, Any]:
         """What the summary says of the data and the method."""
         model = self.model
-        if model._sample is None:
-            return self.kept_facts
         sample, design = model.sample, model.design
         facts: dict[str, Any] = {"Outcome": model.outcome, "Design": "none (full cohort)"}
         if design is not None:
@@ -339,8 +346,8 @@ class Results(Stored, WaldTests):
     def remove_data(self) -> None:
         """Drop everything that is about single subjects. Tests, summaries and predictions remain."""
         if self.model._sample is not None:
-            self.kept_facts = self.facts
-            self._keep_before_removal()
+            self._fields()  # computes what must outlive the data
+            self._drop_subjects()
             # A copy, since other fits may share the model.
             self.model = self.model._replace(**dict.fromkeys(self.model._data_attr))
             kept = self._state()
@@ -348,14 +355,16 @@ class Results(Stored, WaldTests):
             self.__dict__.update(kept)
             self._restored()
 
-    def _keep_before_removal(self) -> None:
-        """Compute and hold what must outlive the data."""
+    def _drop_subjects(self) -> None:
+        """Drop what the results themselves hold of single subjects."""
         if isinstance(self.degrees, Degrees):
-            self.kept_degrees = self.degrees.without_subjects(self.term_positions.values())
+            self.degrees = self.degrees.without_subjects(self.term_positions.values())
 
 
-class ResultsWrapper(Stored, LikelihoodResultsWrapper):
+class ResultsWrapper(Stored, LikelihoodResultsWrapper, tag="labelled fit"):
     """Results with labels on the estimates. Every attribute of the results is reached through it."""
+
+    _renamed: ClassVar[dict[str, str]] = {"fit": "_results"}
 
     _transient = ("__doc__",)
     # Values by row are labelled already, like the user's frame.
@@ -376,12 +385,24 @@ class ResultsWrapper(Stored, LikelihoodResultsWrapper):
     def __repr__(self) -> str:
         return f"<{type(self._results).__name__}: {self._results.model.formula or 'from arrays'}>"
 
+    @classmethod
+    def load(cls, fname: str | os.PathLike[str] | IO[bytes]) -> ResultsWrapper:
+        """Reopen results, as ``load_results`` does."""
+        return load_results(fname)
+
     def save(self, fname: str | os.PathLike[str] | IO[bytes], remove_data: bool = False) -> None:
         """Pickle the results, for ``load``. ``remove_data`` applies to the file alone."""
-        results = self._results._replace()
+        results = self._results
         if remove_data:
+            results._fields()  # so that the copy does not have to fit again
+            results = results._replace()
             results.remove_data()
-        content = pickle.dumps(results.wrapped(), protocol=4)
+        try:
+            content = pickle.dumps(results.wrapped(), protocol=4)
+        except (AttributeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"The fit cannot be saved: {error}. Define your own class at the top of a module."
+            ) from error
         if isinstance(fname, (str, os.PathLike)):
             write_atomically(fname, content)
         else:
@@ -396,4 +417,35 @@ def load_results(path: str | os.PathLike[str] | IO[bytes]) -> ResultsWrapper:
 
     The file is a pickle, as in statsmodels, so open only files that you trust.
     """
-    return ResultsWrapper.load(path)
+    is_path = isinstance(path, (str, os.PathLike))
+    stream = io.BytesIO(Path(path).expanduser().read_bytes()) if is_path else path  # type: ignore[arg-type]
+    name = path if is_path else "The file"
+    unpickler = _Unpickler(stream)  # type: ignore[arg-type]
+    try:
+        fit = unpickler.load()
+    except Exception as error:  # pickle's documentation allows any
+        if unpickler.missing:
+            raise ValueError(
+                f"{name} needs {some(unpickler.missing)}. Define or import that, and open it again."
+            ) from error
+        if isinstance(error, ValueError) and not isinstance(error, UnicodeError):
+            raise
+        raise ValueError(f"{name} is not a saved fit, or is damaged ({error!r}).") from error
+    if not isinstance(fit, ResultsWrapper):
+        raise ValueError(f"{name} does not hold a fit.")
+    return fit
+
+
+class _Unpickler(pickle.Unpickler):
+    """Opens a file that names a function which is not defined here, as format 1 may."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(stream)
+        self.missing: list[str] = []
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (AttributeError, ImportError):
+            self.missing.append(f"{module}.{name}")
+            return OwnCode(name, f"{module}.{name}")

@@ -19,8 +19,11 @@ from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.degrees import critical_value
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.small_sample import TINY
-from twophase._support.messages import check_alpha, counted, refuse_unused
+from twophase._support.messages import check_alpha, check_count, counted, refuse_unused
+from twophase._support.parallel import replicate_rng
 from twophase._support.warnings import ExtrapolationWarning, warn
+from twophase.designs.base import Replicate
+from twophase.models.base import MAX_BOOTSTRAP_VALUES
 from twophase.models.baseline import Baseline, risk_limits
 from twophase.models.competing import competing_risks
 from twophase.models.joint_errors import HazardErrors
@@ -65,10 +68,44 @@ class SurvivalResults(Results):
     @cached_property
     def baseline(self) -> Baseline:
         """The fitted baseline hazard."""
-        return self.kept_baseline if self.model._sample is None else self._fit_baseline()
+        return self._fit_baseline()
 
     def _fit_baseline(self) -> Baseline:
         raise NotImplementedError
+
+    def _refit_baseline(self, replicate: Replicate, params: Floats) -> Floats:
+        """Return the baseline's jumps in a bootstrap replicate that has these estimates."""
+        raise NotImplementedError
+
+    @cached_property
+    def replicate_jumps(self) -> Floats | None:
+        """The baseline's jumps in each bootstrap replicate, if there are any."""
+        bootstrap = self.bootstrap
+        if bootstrap is None:
+            return None
+        shape = len(bootstrap.numbers), len(self.baseline.jumps)
+        check_count("replicates times event times", shape[0] * shape[1], 0, MAX_BOOTSTRAP_VALUES)
+        jumps, sample = np.empty(shape), self.model.sample
+        for own, number, params in zip(jumps, bootstrap.numbers, bootstrap.params, strict=True):
+            replicate = sample.replicate(replicate_rng(bootstrap.entropy, number))
+            own[:] = self._refit_baseline(replicate, params)
+        return jumps
+
+    def _bootstrap_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
+        """Return ``_window_moments`` over the bootstrap's replicates."""
+        self.model.sample  # noqa: B018 (refuses once the data is removed)
+        assert self.bootstrap is not None
+        assert self.replicate_jumps is not None
+        hazard, ratios = (
+            windows.integrals(jumps, exact=windows.subtracts)
+            for jumps in (self.baseline.jumps, self.replicate_jumps)
+        )
+        ratios = (ratios - ratios.mean(axis=0)) / hazard
+        return ratios.var(axis=0, ddof=1), ratios.T @ self.bootstrap.params / (len(ratios) - 1)
+
+    def _drop_subjects(self) -> None:
+        super()._drop_subjects()
+        self.replicate_jumps = None
 
     def _window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
         """Return the variance of each window's ``log_hazard``, and its covariance with ``params``.
@@ -121,10 +158,6 @@ class SurvivalResults(Results):
 
     def _strata(self) -> Groups | None:
         return self.baseline.strata
-
-    def _keep_before_removal(self) -> None:
-        super()._keep_before_removal()
-        self.kept_baseline = self.baseline
 
     def _bic_size(self) -> int:
         return self.facts["Events"]
@@ -222,7 +255,8 @@ class SurvivalResults(Results):
         used = windows.first < windows.last
         if used.any():
             nonempty = Intervals(windows.first[used], windows.last[used], windows.count)
-            variance[used], covariance[used] = self._window_moments(nonempty)
+            moments = self._window_moments if self.bootstrap is None else self._bootstrap_moments
+            variance[used], covariance[used] = moments(nonempty)
         total = variance[which]
         total += ((deviations @ self.covariance[:size, :size]) * deviations).sum(axis=1)[:, None]
         for own, column in zip(covariance.T, deviations.T, strict=True):

@@ -56,7 +56,7 @@ def optimal_allocation(
         The sizes by stratum, for ``Stratified.draw(data, sizes, strata)``.
     """
     is_fit = hasattr(influence, "params")
-    reader = CohortReader(data, _id_of(influence) if is_fit else id, witness=False)
+    reader = CohortReader(data, _id_of(influence) if is_fit else id, check_order=False)
     groups = reader.groups(strata, "strata")
     available = groups.counts()
     if check_count("size", size) > available.sum():

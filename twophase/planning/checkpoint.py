@@ -11,16 +11,33 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from twophase._support.storage import write_atomically
+from twophase._storage.files import target_of, write_atomically
 from twophase.planning.study import Record
 
 FORMAT = "twophase checkpoint"
 VERSION = 1
 _SECONDS_BETWEEN_SYNCS = 2.0
 _LONGEST_HEADER = 2**24
+
+
+@contextmanager
+def sole_writer(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Keep other runs from a checkpoint. The system frees the lock if this process is killed."""
+    from filelock import FileLock, Timeout  # here, since it adds to the package's import
+
+    target = target_of(path)
+    try:
+        lock = FileLock(target.with_name(f".{target.name}.lock")).acquire(blocking=False)
+    except Timeout:
+        raise ValueError(
+            f"Another run is writing the checkpoint {path}. Wait for it to end, or give another "
+            "path. To share one run among processes, use n_jobs."
+        ) from None
+    with lock:
+        yield
 
 
 class Checkpoint:
@@ -34,9 +51,7 @@ class Checkpoint:
     def __init__(
         self, path: str | os.PathLike[str], settings: dict[str, Any], entropy: int, seeded: bool
     ) -> None:
-        self.path = Path(path).expanduser()
-        if not self.path.parent.is_dir():
-            raise ValueError(f"The checkpoint's folder, {self.path.parent}, does not exist.")
+        self.path = target_of(path)
         if not (self.path.exists() and self.path.stat().st_size):
             identity = {"format": FORMAT, "version": VERSION, "entropy": str(entropy)}
             write_atomically(self.path, _line(identity | {"settings": settings}))

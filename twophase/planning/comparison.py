@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from twophase._storage.stored import Stored
 from twophase._support.messages import check_choice
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents, Report
-from twophase._support.storage import Stored
 from twophase.designs.base import Design
 from twophase.planning.candidates import Draw
 from twophase.planning.plots import dot_plot
@@ -29,7 +29,7 @@ _LABELS = {
 }
 
 
-class DesignComparison(Stored):
+class DesignComparison(Stored, tag="comparison of designs"):
     """What ``compare_designs`` found.
 
     Attributes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ from twophase._inputs.columns import (
 )
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Ints, group_representatives
+from twophase._storage.files import load_json, target_of, to_json, write_atomically
+from twophase._storage.stored import Stored
 from twophase._support.messages import check_count, counted, some
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents, Report, spreadsheet_text
-from twophase._support.storage import Stored, load_json, to_json, write_atomically
 from twophase._support.warnings import MissingDataWarning, warn
 from twophase.designs.base import Design
 from twophase.designs.cohort import CohortReader
@@ -35,7 +37,7 @@ from twophase.planning.codes import draw_codes, find_places
 _OWN_COLUMNS = ("batch", "position", "code")
 
 
-class PullList(Stored):
+class PullList(Stored, tag="pull list"):
     """Specimens in batches, under codes that say nothing about their subjects. See ``pull_list``."""
 
     def __init__(
@@ -80,12 +82,20 @@ class PullList(Stored):
                 "Saving needs a design with id=, since an index does not survive a merge."
             )
         content = to_json(self).encode()
-        if not overwrite and Path(path).exists() and Path(path).read_bytes() != content:
+        target = target_of(path)
+        if not overwrite and target.exists() and not self._is_in(target, content):
             raise ValueError(
                 f"{path} exists, and may be the only key to a list that was sent. Give another "
                 "path, or overwrite=True."
             )
         write_atomically(path, content)
+
+    @staticmethod
+    def _is_in(target: Path, content: bytes) -> bool:
+        """Say whether a file, of whichever format version, holds this very list."""
+        with suppress(ValueError):
+            return to_json(load_pull_list(target)).encode() == content
+        return False
 
     def summary(self) -> Report:
         """Return the numbers of specimens and of cases in each batch."""
@@ -256,7 +266,7 @@ def _read_columns(
     found, numbers = design.cohort.locate(data, design.is_sampled)
     own = pd.Index(numbers).get_indexer(sample)
     rows = found.rows[design.is_sampled[numbers[found.codes]]]
-    reader = CohortReader(data.take(rows), design.subjects.id_name, witness=False)
+    reader = CohortReader(data.take(rows), design.subjects.id_name, check_order=False)
     own = reader.subjects.ids.get_indexer(found.ids[own])
     hidden = [*_OWN_COLUMNS, "case", *design.outcome_names]
     if case is not None:

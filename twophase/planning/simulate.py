@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from numbers import Real
 from typing import Any
 
@@ -15,7 +16,7 @@ from twophase._inputs.columns import check_frame
 from twophase._support.messages import check_alpha, check_choice, some
 from twophase._support.parallel import Seed, check_replicates, draw_entropy, run_replicates
 from twophase._support.warnings import ConvergenceWarning, TwoPhaseWarning, warn
-from twophase.planning.checkpoint import Checkpoint, first_difference
+from twophase.planning.checkpoint import Checkpoint, first_difference, sole_writer
 from twophase.planning.readings import FIELDS, UNNAMED, read_outcome
 from twophase.planning.simulation import Simulation
 from twophase.planning.study import Analysis, Record, Resampler, Study
@@ -97,24 +98,25 @@ def simulate(
     make, source = _cohort_maker(make_cohort, resample, id, size)
     study = Study(make, dict(analyses), alpha, None if resample else variances)
     tally, entropy, saved = Tally(analyses, len(FIELDS) + (not resample)), draw_entropy(rng), None
-    if checkpoint is not None:
-        settings = {
-            "analyses": sorted(analyses),
-            "alpha": float(alpha),
-            "cohort": source,
-            "data": _digest(make_cohort),
-            "phase-one variances": {k: f"{v:.5g}" for k, v in (study.phase_one or {}).items()},
-        }
-        saved = Checkpoint(checkpoint, settings, entropy, seeded=rng is not None)
-        entropy = saved.entropy
-        _resume(saved, study, tally, replicates)
-    numbers = range(tally.count, replicates)
-    for record in run_replicates(
-        study, numbers, entropy, n_jobs=n_jobs, progress=progress, label="simulation"
-    ):
-        if saved is not None:
-            saved.append(tally.count, record)
-        tally.add(record)
+    with nullcontext() if checkpoint is None else sole_writer(checkpoint):
+        if checkpoint is not None:
+            settings = {
+                "analyses": sorted(analyses),
+                "alpha": float(alpha),
+                "cohort": source,
+                "data": _digest(make_cohort),
+                "phase-one variances": {k: f"{v:.5g}" for k, v in (study.phase_one or {}).items()},
+            }
+            saved = Checkpoint(checkpoint, settings, entropy, seeded=rng is not None)
+            entropy = saved.entropy
+            _resume(saved, study, tally, replicates)
+        numbers = range(tally.count, replicates)
+        for record in run_replicates(
+            study, numbers, entropy, n_jobs=n_jobs, progress=progress, label="simulation"
+        ):
+            if saved is not None:
+                saved.append(tally.count, record)
+            tally.add(record)
 
     readings = tally.readings(
         tally.terms() or [key for key in truths if isinstance(key, str)] or [UNNAMED]

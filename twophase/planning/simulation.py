@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from twophase._numerics.arrays import Floats
+from twophase._storage.stored import Stored
 from twophase._support.messages import check_choice, check_count, counted, some
 from twophase._support.parallel import replicate_rng
 from twophase._support.report import Contents, Report, format_number
-from twophase._support.storage import Stored
 from twophase.planning.performance import MEASURES, performance, relative_efficiency
 from twophase.planning.plots import dot_plot
 from twophase.planning.readings import FIELDS
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _NAMES = {"sd": "empirical SD", "rmse": "RMSE", "mean_se": "mean standard error"}
 
 
-class Simulation(Stored):
+class Simulation(Stored, tag="simulation"):
     """What ``simulate`` found.
 
     Attributes
@@ -35,6 +35,8 @@ class Simulation(Stored):
     reference : str
         The analysis that efficiency is relative to.
     """
+
+    _renamed: ClassVar[dict[str, str]] = {"problems": "problem_rows"}
 
     _transient = ("study",)
 

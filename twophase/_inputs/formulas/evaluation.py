@@ -111,6 +111,10 @@ class Evaluation:
                 return self._among(fitted, self._run(columns))
         raise ValueError(_OTHER_ROWS)
 
+    def tried(self) -> np.ndarray | None:
+        """Return the values as they come, with what was learnt, or None if the run fails."""
+        return probes.tried(self._run, columns_of(self.rows, self.names))
+
     def _as_fitted(self, rows: Rows) -> Columns:
         columns, kinds = columns_of(rows, self.names), self.state["kinds"]
         return {name: as_fitted(own, kinds.get(name)) for name, own in columns.items()}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import builtins
 import math
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -28,13 +29,15 @@ from twophase._inputs.formulas.functions import BUILT_IN
 from twophase._inputs.formulas.memory import OwnRows, Population, State
 from twophase._inputs.formulas.operators import truth
 from twophase._inputs.formulas.parsing import Parsed, parse
-from twophase._inputs.formulas.probes import FAILURES
+from twophase._inputs.formulas.probes import FAILURES, same_values
 from twophase._inputs.formulas.syntax import needs_quoting
+from twophase._inputs.own_code import OwnCode, example_rows, is_own_code
 from twophase._inputs.rows import Rows
 from twophase._inputs.snapshot import snapshot
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools
-from twophase._support.storage import Stored
+from twophase._storage.stored import Stored
+from twophase._support.messages import some
 from twophase._support.warnings import caller_frame
 
 Functions = Mapping[str, Callable[..., Any]]
@@ -48,12 +51,22 @@ _SAME_MEANING = (math.__name__, "patsy", "formulaic")
 
 
 @dataclass(frozen=True, eq=False)
-class Formula(Stored):
+class CodeCheck(Stored, tag="code check"):
+    """What an expression with the user's own code gave on made-up rows, with what it had learnt."""
+
+    rows: pd.DataFrame
+    state: State
+    values: np.ndarray | None
+
+
+@dataclass(frozen=True, eq=False)
+class Formula(Stored, tag="formula"):
     """A formula, the columns that it reads, and the user's own functions and constants in it.
 
     Attributes
     ----------
-    r_style : whether its operators are R's. Format version 1 lacks this, and has Python's.
+    r_style : whether its operators are R's; those of format version 1 are Python's.
+    checks : by expression, what tells the user's code from another of the same name.
     population : whose centres and quantiles it is about to learn; by default the rows' own.
     """
 
@@ -61,7 +74,8 @@ class Formula(Stored):
     text: str
     columns: list[str]
     context: dict[str, Any]
-    r_style: bool = False
+    r_style: bool = True
+    checks: dict[str, CodeCheck] = field(default_factory=dict)
     population: Population | None = None
 
     @classmethod
@@ -89,7 +103,7 @@ class Formula(Stored):
                     context |= _callers_object(name, None)
             if not columns.keys() & expression.values:
                 raise ValueError(f"{expression.text} in the formula uses no column of the data.")
-        return cls(formula, list(columns), context, r_style=True)
+        return cls(formula, list(columns), context)
 
     def about(self, population: Population) -> Formula:
         """Return the formula with the cohort that it describes, unless it has one already."""
@@ -205,27 +219,87 @@ class Formula(Stored):
         extrapolate: bool = False,
     ) -> Any:
         """Evaluate code on some rows. It learns into an empty ``state``, and reads from any other."""
-        names, supplied = self.columns_of([expression]), dict(functions or {})
-        if state:  # what picked the rows of a summary is not needed again
-            names = [n for n in names if n in expression.own_values or has_column(rows.data, n)]
-        built_in = BUILT_IN if self.r_style else BUILT_IN | {"factor": category}
-        values = built_in | self.context
-        callables = built_in | {name: own for name, own in self.context.items() if callable(own)}
-        evaluation = Evaluation(
-            expression, rows, names, values, callables | supplied, state, supplied, extrapolate
-        )
-        columns = {name: rows.cleaned(name) for name in names}
+        if any(isinstance(value, OwnCode) for value in self._context_of(expression)):
+            self._find_own_code()
+        evaluation = self._evaluation(expression, rows, state, functions or {}, extrapolate)
+        columns = {name: rows.cleaned(name) for name in evaluation.names}
         try:
             with np.errstate(all="ignore"):  # values that are not finite are refused by name later
                 if state:
                     return evaluation.repeat()
-                return evaluation.learn(self.population or OwnRows())
+                values = evaluation.learn(self.population or OwnRows())
         except FAILURES as error:
             for name, column in columns.items():
                 if pd.api.types.is_string_dtype(column) and name != expression.categorized:
                     refuse_numbers_as_text(name, as_groups(column, allow_missing=True))
             reason = _JOIN_CONDITIONS if "truth value" in str(error) else error
             raise ValueError(f"Cannot evaluate {expression.text}: {reason}") from error
+        self._record_check(expression, rows, state)
+        return values
+
+    def _evaluation(
+        self,
+        expression: Expression,
+        rows: Rows,
+        state: State,
+        supplied: Functions,
+        extrapolate: bool,
+    ) -> Evaluation:
+        names = self.columns_of([expression])
+        if state:  # what picked the rows of a summary is not needed again
+            names = [n for n in names if n in expression.own_values or has_column(rows.data, n)]
+        built_in = BUILT_IN if self.r_style else BUILT_IN | {"factor": category}
+        own = {name: value for name, value in self.context.items() if callable(value)}
+        values, callables = built_in | self.context, {**built_in, **own, **supplied}
+        return Evaluation(expression, rows, names, values, callables, state, supplied, extrapolate)
+
+    def _context_of(self, expression: Expression) -> list[Any]:
+        names = (*expression.values, *expression.functions) if self.context else ()
+        return [self.context[name] for name in names if name in self.context]
+
+    def record_checks(self, rows: Rows, states: dict[str, State]) -> None:
+        """Record what the user's own code gives, for a formula that has learnt already."""
+        for expression in _expressions(self.parsed):
+            self._record_check(expression, rows, states.get(expression.text, {}))
+
+    def _record_check(self, expression: Expression, rows: Rows, state: State) -> None:
+        is_due = any(map(is_own_code, self._context_of(expression)))
+        if is_due and expression.text not in self.checks:
+            examples = example_rows({n: rows.cleaned(n) for n in self.columns_of([expression])})
+            values = self._try(expression, examples, state)
+            self.checks[expression.text] = CodeCheck(examples, state, values)
+
+    def _try(self, expression: Expression, rows: pd.DataFrame, state: State) -> np.ndarray | None:
+        # A function that the model supplies takes only its own rows, and is not the user's.
+        of_model = set(expression.functions) - {*self.context, *BUILT_IN}
+        supplied = dict.fromkeys(of_model, np.asarray)
+        with warnings.catch_warnings(action="ignore"):
+            return self._evaluation(expression, Rows(rows), state, supplied, True).tried()
+
+    def _find_own_code(self) -> None:
+        """Take the user's code for a reopened formula, if it gives what it gave for the fit."""
+        found = {n: own.find() for n, own in self.context.items() if isinstance(own, OwnCode)}
+        trial = replace(self, context=self.context | found)
+        for expression in _expressions(self.parsed):
+            names = [name for name in found if name in (*expression.values, *expression.functions)]
+            check = self.checks.get(expression.text)
+            if names and (check is None or check.values is None):
+                raise ValueError(
+                    f"{some(names)} cannot be shown to be what this fit used. Define it as it was "
+                    "before opening the file, or fit the model again."
+                )
+            if names and check and check.values is not None:
+                values = trial._try(expression, check.rows, check.state)
+                if values is None or not same_values(values, check.values):
+                    raise ValueError(
+                        f"{some(names)} is not what this fit used: {expression.text} now gives "
+                        "other values. Define it as it was, or fit the model again."
+                    )
+        self.context.update(found)
+
+    def _fields(self) -> dict[str, Any]:
+        context = {n: OwnCode.of(n, v) if is_own_code(v) else v for n, v in self.context.items()}
+        return super()._fields() | {"context": context}
 
 
 def parse_for(text: str, data: pd.DataFrame) -> Parsed:

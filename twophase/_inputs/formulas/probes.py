@@ -36,12 +36,12 @@ def sums_up(run: Run, columns: Columns, values: Any) -> bool:
 
 def depends_on_other_rows(run: Run, columns: Columns) -> bool:
     """Say whether a few rows alone get other values than they do among the rest."""
-    every = _tried(run, columns)
+    every = tried(run, columns)
     if every is None or len(every) != _size(columns):
         return False  # it does not give a value for each row
     for positions in _probes(columns):
-        some = _tried(run, _of_rows(columns, positions))
-        if some is not None and not _same(some, every[positions]):
+        some = tried(run, _of_rows(columns, positions))
+        if some is not None and not same_values(some, every[positions]):
             return True
     return False
 
@@ -50,8 +50,8 @@ def changes_with_weights(run: Run, columns: Columns) -> bool:
     """Say whether repeating rows changes a result, as it does a rank and not a maximum."""
     size, before = _size(columns), _comparable(run(columns))
     for positions in _probes(columns):
-        after = _tried(run, _of_rows(columns, np.r_[np.arange(size), np.resize(positions, size)]))
-        if after is None or not _same(after[: len(before)], before):
+        after = tried(run, _of_rows(columns, np.r_[np.arange(size), np.resize(positions, size)]))
+        if after is None or not same_values(after[: len(before)], before):
             return True
     return False
 
@@ -69,7 +69,7 @@ def digest(columns: Columns) -> int:
     return zlib.crc32(np.concatenate(list(hashes)).tobytes())
 
 
-def _tried(run: Run, columns: Columns) -> np.ndarray | None:
+def tried(run: Run, columns: Columns) -> np.ndarray | None:
     """Return the values of some rows, or None if they fail, as they then would in a prediction."""
     try:
         return _comparable(run(columns))
@@ -106,7 +106,8 @@ def _comparable(values: Any) -> np.ndarray:
     return np.atleast_1d(np.asarray(values))
 
 
-def _same(one: np.ndarray, other: np.ndarray) -> bool:
+def same_values(one: np.ndarray, other: np.ndarray) -> bool:
+    """Say whether two results are equal up to rounding."""
     if one.shape != other.shape:
         return False
     if one.dtype.kind in "biuf" and other.dtype.kind in "biuf":

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from twophase._inputs.columns import Groups
-from twophase._inputs.formulas import format_1
 from twophase._inputs.formulas.absorption import Compared, absorbed_columns, matched_factors
 from twophase._inputs.formulas.blocks import Block, Use, refuse_ambiguous, term_blocks, width
 from twophase._inputs.formulas.categories import Category, known_groups
@@ -23,8 +22,8 @@ from twophase._inputs.formulas.parsing import Term
 from twophase._inputs.formulas.statistics import describe_learnt
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats
+from twophase._storage.stored import Stored
 from twophase._support.messages import some
-from twophase._support.storage import Stored
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Covariates:
 
 
 @dataclass(frozen=True, eq=False)
-class Terms(Stored):
+class Terms(Stored, tag="terms"):
     """What was learnt from the fitted rows: levels, contrasts, knots and centres.
 
     Attributes
@@ -66,11 +65,6 @@ class Terms(Stored):
     dropped: dict[Block, list[int]]
     absorbed: list[str]
     notes: list[str]
-
-    def _restored(self) -> None:
-        if "dropped" not in vars(self):
-            states = format_1.migrated(self.formula.parsed.factors, self.states)
-            vars(self).update(states=states, dropped={}, absorbed=[], notes=[])
 
     @classmethod
     def learn(

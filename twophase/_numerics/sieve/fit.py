@@ -127,8 +127,9 @@ class StandardisedSieve:
         loadings = self.to_params @ dense[likelihood.coefficients]
         log_sigma = maximum.params[likelihood.dense.stop - 1] if likelihood.has_sigma else 0.0
         hazard = None
-        if point.hazard is not None:
-            hazard = HazardEstimate(point.jumps, point.hazard, cumulative, loadings)
+        if point.hazard is not None and likelihood.grid is not None:
+            opens = likelihood.grid.opens_stratum
+            hazard = HazardEstimate(point.jumps, opens, point.hazard, cumulative, loadings)
         return SieveFit(
             params=self.to_params @ maximum.params[likelihood.coefficients],
             covariance=loadings @ loadings.T,

@@ -38,7 +38,7 @@ class GrownSieve:
 
     fit: SieveFit
     added: int
-    suspect_pvalues: Floats
+    selection_pvalues: Floats
     confounding: float = 0.0  # the share of the sample's residuals that the conditions explain
     misfit: Misfit | None = None
     misfit_makers: tuple[Makers, ...] = ()
@@ -47,7 +47,7 @@ class GrownSieve:
 def fit_default_sieve(
     problem: SieveProblem,
     conditions: Floats,
-    suspects: list[Floats],
+    outcome_dependent: list[Floats],
     start: Floats | None = None,
     maxiter: int = 100,
 ) -> GrownSieve:
@@ -94,9 +94,11 @@ def fit_default_sieve(
 
     maximum = sieve.finish(params, maxiter - iterations)
     pvalues = np.empty(0)
-    if suspects:
+    if outcome_dependent:
         tests = _ScoreTests(sieve.likelihood, maximum.params, features)
-        pvalues = np.array([tests.pvalue(each[:, measured], len(primary)) for each in suspects])
+        pvalues = np.array(
+            [tests.pvalue(each[:, measured], len(primary)) for each in outcome_dependent]
+        )
     fit = sieve.summarise(replace(maximum, iterations=iterations + maximum.iterations))
     if not first:
         return GrownSieve(fit, 0, pvalues)

@@ -6,7 +6,7 @@ for each unmeasured subject who entered late.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,7 @@ from scipy.linalg import lapack
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.risk_sets import RiskSets, Slots
+from twophase._storage.stored import Stored
 
 _SOLVE_TOLERANCE = 1e-20  # on squared residuals
 _MAX_SOLVE_STEPS = 200
@@ -59,14 +60,7 @@ class HazardGrid:
 
     def incidence(self) -> sparse.csc_array:
         """Return the derivative of exposure in the strata's cumulative hazards (times by subjects)."""
-        first, last = self.intervals.first, self.intervals.last
-        exposed = last > first
-        late = exposed & ~np.append(self.opens_stratum, True)[first]
-        present = np.column_stack([late, exposed])
-        times = np.column_stack([first, last])[present] - 1
-        signs = np.broadcast_to([-1.0, 1.0], present.shape)[present]
-        starts = np.concatenate([[0], np.cumsum(present.sum(axis=1))])
-        return sparse.csc_array((signs, times, starts), shape=(len(self.events), len(exposed)))
+        return _incidence(self.intervals, self.opens_stratum)
 
     def difference(self, cumulative: Floats) -> Floats:
         """Turn the strata's cumulative hazards into jumps."""
@@ -78,7 +72,7 @@ class HazardGrid:
 
 
 @dataclass(frozen=True)
-class HazardInformation:
+class HazardInformation(Stored, tag="hazard information"):
     """The information on the cumulative hazards with all other parameters held fixed."""
 
     diagonal: Floats
@@ -140,7 +134,7 @@ class HazardInformation:
 
 
 @dataclass(frozen=True)
-class HazardEstimate:
+class HazardEstimate(Stored, tag="hazard estimate"):
     """The fitted baseline hazard, and its covariance with everything else estimated.
 
     The strata's cumulative hazards have covariance ``inverse(information) + loadings loadings'``,
@@ -148,13 +142,14 @@ class HazardEstimate:
     """
 
     jumps: Floats
+    opens_stratum: Bools
     information: HazardInformation
     loadings: Floats
     coefficient_loadings: Floats
 
-    def window_moments(self, grid: HazardGrid, windows: Intervals) -> tuple[Floats, Floats]:
+    def window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
         """Return the variance of each window's hazard, and its covariance with the coefficients."""
-        gradient = replace(grid, intervals=windows).incidence()
+        gradient = _incidence(windows, self.opens_stratum)
         by_time, by_window = gradient.tocsr(), gradient.T
         variance = np.zeros(len(windows.first))
         covariance = by_window @ (self.loadings @ self.coefficient_loadings.T)
@@ -169,3 +164,14 @@ class HazardEstimate:
             terms = own.data[pairs.row] * pairs.data * columns[pairs.col, own.row[pairs.row]]
             variance += np.bincount(own.col[pairs.row], terms, len(variance))
         return variance, covariance
+
+
+def _incidence(intervals: Intervals, opens_stratum: Bools) -> sparse.csc_array:
+    first, last = intervals.first, intervals.last
+    exposed = last > first
+    late = exposed & ~np.append(opens_stratum, True)[first]
+    present = np.column_stack([late, exposed])
+    times = np.column_stack([first, last])[present] - 1
+    signs = np.broadcast_to([-1.0, 1.0], present.shape)[present]
+    starts = np.concatenate([[0], np.cumsum(present.sum(axis=1))])
+    return sparse.csc_array((signs, times, starts), shape=(len(opens_stratum), len(exposed)))

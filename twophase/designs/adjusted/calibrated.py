@@ -54,7 +54,7 @@ def calibrate(design: Design, formula: str, data: pd.DataFrame) -> Calibrated:
     return Calibrated(design, auxiliaries, names, formula.strip().removeprefix("~").strip())
 
 
-class Calibrated(AdjustedDesign):
+class Calibrated(AdjustedDesign, tag="calibrated design"):
     """A design whose weights reproduce the cohort's totals. ``design.calibrate`` makes one.
 
     Attributes

@@ -34,7 +34,7 @@ _CLEAR_ASSOCIATION = 10.8  # a chi-squared statistic with p = 0.001
 _COMMON = 0.1  # the share of the sample that makes one sampling probability a stratum
 
 
-class NonresponseAdjusted(AdjustedDesign):
+class NonresponseAdjusted(AdjustedDesign, tag="nonresponse design"):
     """A design whose sample is the subjects with a result. ``adjust_for_nonresponse`` makes one."""
 
     def __init__(

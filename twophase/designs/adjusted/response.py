@@ -18,7 +18,7 @@ from twophase._inputs.columns import Groups
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums, weighted_gram
 from twophase._numerics.glm import QuasiLikelihood
 from twophase._numerics.newton import maximize, solve_information
-from twophase._support.storage import Stored
+from twophase._storage.stored import Stored
 
 NO_CHANCE = 1e-6
 _MAX_STEP = 10.0  # in standard deviations of a covariate
@@ -26,7 +26,7 @@ _RIDGE = 1e-10  # a group in which no assay failed leaves the information singul
 
 
 @dataclass(frozen=True, eq=False)
-class ResponseStrata(Stored):
+class ResponseStrata(Stored, tag="response strata"):
     """In each stratum, the observed subjects take up the weight of the others."""
 
     observed: Bools
@@ -92,7 +92,7 @@ class ResponseStrata(Stored):
 
 
 @dataclass(frozen=True, eq=False)
-class ResponseModel(Stored):
+class ResponseModel(Stored, tag="response model"):
     """An unweighted logistic regression among the sampled, on standardized q-by-n ``x``."""
 
     observed: Bools

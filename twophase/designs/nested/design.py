@@ -58,7 +58,7 @@ from twophase.designs.nested.summary import (
 from twophase.designs.reach import Analysis, Reach
 
 
-class NestedCaseControl(Design):
+class NestedCaseControl(Design, tag="nested design"):
     """Cases, and for each some controls who were at risk at its time.
 
     The weights are the inverses of the probabilities of ever being sampled. Give ``sets``, or else

@@ -14,7 +14,7 @@ from twophase._inputs.columns import Column, Columns, Groups
 from twophase._inputs.times import ROUNDING, FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.eligibility import Condition, Eligibility
-from twophase._support.storage import Stored
+from twophase._storage.stored import Stored
 from twophase.designs.cohort import CohortReader
 
 MAX_CALIPERS = 5
@@ -22,7 +22,7 @@ MAX_LEVELS = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Caliper(Stored):
+class Caliper(Stored, tag="caliper"):
     """Each subject's value of a column, and how far a control's may be from the case's."""
 
     name: str
@@ -41,7 +41,7 @@ class Caliper(Stored):
 
 
 @dataclass(frozen=True, eq=False)
-class MatchingRules(Stored):
+class MatchingRules(Stored, tag="matching rules"):
     """A set has one *pool* of eligible controls for each counter-matching level.
 
     Pool ``k * len(levels) + l`` is set k's at level l. With no counter-matching there is one level.

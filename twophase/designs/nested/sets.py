@@ -17,8 +17,8 @@ from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._numerics.eligibility import Eligibility
 from twophase._numerics.incidence_sampling import draw_controls, positions_in_runs
 from twophase._numerics.successive_sampling import Depletion, Turns, deplete, draw_in_turn
+from twophase._storage.stored import Stored
 from twophase._support.messages import check_count, counted, some
-from twophase._support.storage import Stored
 from twophase.designs.cells import by_stratum
 from twophase.designs.cohort import CohortReader
 from twophase.designs.nested.matching import MatchingRules
@@ -27,7 +27,7 @@ MAX_MEMBERS = 20_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class SampledRiskSets(Stored, NotAColumn):
+class SampledRiskSets(Stored, NotAColumn, tag="risk sets"):
     """The sets, and the counts of their pools (see ``MatchingRules``).
 
     Attributes

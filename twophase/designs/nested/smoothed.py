@@ -38,7 +38,7 @@ _NEGLIGIBLE = 1e-8  # what is left of a probability that the fit drives to zero
 _TRIED_LEVELS = 50  # a model with a term for more would make a refusal slow
 
 
-class SmoothedNestedCaseControl(Design):
+class SmoothedNestedCaseControl(Design, tag="smoothed nested design"):
     """What ``NestedCaseControl.smooth`` returns.
 
     The non-cases are taken as sampled independently, and the variance allows for the estimation

@@ -13,8 +13,8 @@ from twophase._inputs.formulas.categories import known_groups
 from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 from twophase._support.warnings import MissingDataWarning, warn
 from twophase.models.conditional_logit.computed import check_computed
 from twophase.models.conditional_logit.records import (
@@ -28,7 +28,7 @@ from twophase.models.conditional_logit.sets import MatchedRows
 
 
 @dataclass(frozen=True, eq=False)
-class OtherAliquots(Stored):
+class OtherAliquots(Stored, tag="other aliquots"):
     """The members whose set's batch holds another aliquot than their row's, and its covariates."""
 
     members: Ints

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -34,6 +35,7 @@ from twophase.designs.sample import Sample, check_design
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
 from twophase.models.conditional_logit.aliquots import OtherAliquots, own_batches
+from twophase.models.conditional_logit.records import record_name
 from twophase.models.conditional_logit.results import ConditionalLogitResults
 from twophase.models.conditional_logit.sets import (
     DesignSets,
@@ -47,7 +49,7 @@ from twophase.models.cox.solution import MAX_STEP
 from twophase.models.labels import read_params
 
 
-class ConditionalLogit(Model):
+class ConditionalLogit(Model, tag="conditional logit"):
     """Conditional logistic regression of matched sets, exact for any number of cases in a set.
 
     On the sets of a nested case-control study this is Cox's partial likelihood, and the
@@ -240,6 +242,12 @@ class ConditionalLogit(Model):
         self.matched, self.other_aliquots = own.matched, own.others
         self.failed_aliquots, self.aliquot_notes = own.failed, tuple(own.notes)
         self._require_a_comparison()
+
+    @property
+    def columns_used(self) -> list[Hashable]:
+        """The columns that the model names, and the records of their aliquots."""
+        names = super().columns_used
+        return [*names, *map(record_name, names)]
 
     @property
     def is_likelihood(self) -> bool:

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +14,6 @@ from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.intervals import Intervals
-from twophase._support.parallel import replicate_rng
 from twophase.designs.base import Replicate
 from twophase.models.baseline import Baseline
 from twophase.models.joint_errors import HazardErrors
@@ -25,7 +21,7 @@ from twophase.models.profiles import Profiles
 from twophase.models.survival import SurvivalResults
 
 
-class ConditionalLogitResults(SurvivalResults):
+class ConditionalLogitResults(SurvivalResults, tag="conditional logit fit"):
     """A fitted conditional logistic model.
 
     Where the numbers at risk are known it has the Langholz-Borgan baseline hazard, one for each
@@ -84,15 +80,6 @@ class ConditionalLogitResults(SurvivalResults):
             profiles.spread(self.linear_predictor(profiles.covariates)), profiles.frame.index
         )
 
-    def _keep_before_removal(self) -> None:
-        with suppress(ValueError):
-            self.kept_baseline = self.baseline
-
-    @cached_property
-    def baseline(self) -> Baseline:
-        """The Langholz-Borgan baseline hazard."""
-        return vars(self).get("kept_baseline") or self._fit_baseline()
-
     def _fit_baseline(self) -> Baseline:
         solution = self.solution
         timeline, slots = solution.timeline, solution.slots.slots
@@ -107,11 +94,11 @@ class ConditionalLogitResults(SurvivalResults):
             delayed=timeline.delayed,
         )
 
-    def _refit_baseline(self, replicate: Replicate, params: Floats) -> Baseline:
+    def _refit_baseline(self, replicate: Replicate, params: Floats) -> Floats:
         solution, model = self.solution, self.model
         weights = model.matched.set_weights(model.sample, replicate)
         jumps = solution.jumps_at(params * solution.spread).jumps
-        return replace(self.baseline, jumps=solution.by_slot(weights * jumps))
+        return solution.by_slot(weights * jumps)
 
     def _window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
         self._refuse_split_sets()
@@ -120,17 +107,12 @@ class ConditionalLogitResults(SurvivalResults):
             return windows.integrals(values, exact=windows.subtracts)
 
         hazard = add_up(self.baseline.jumps)
-        if self.bootstrap is None:
-            variance, covariance = self._jump_moments(add_up, add_up)
-            return variance / hazard**2, covariance / hazard[:, None]
-        bootstrap, sample = self.bootstrap, self.model.sample
-        replicates = (
-            sample.replicate(replicate_rng(bootstrap.entropy, n)) for n in bootstrap.numbers
-        )
-        baselines = map(self._refit_baseline, replicates, bootstrap.params)
-        ratios = np.array([add_up(baseline.jumps) for baseline in baselines]) / hazard
-        ratios -= ratios.mean(axis=0)
-        return ratios.var(axis=0, ddof=1), ratios.T @ bootstrap.params / (len(ratios) - 1)
+        variance, covariance = self._jump_moments(add_up, add_up)
+        return variance / hazard**2, covariance / hazard[:, None]
+
+    def _bootstrap_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
+        self._refuse_split_sets()
+        return super()._bootstrap_moments(windows)
 
     def _hazard_errors(self, by_slot: Floats, by_params: Floats) -> HazardErrors:
         self._refuse_split_sets()

@@ -13,7 +13,7 @@ from twophase._inputs.columns import Groups, as_groups, as_numbers, refuse_rows
 from twophase._inputs.formulas.absorption import Compared
 from twophase._inputs.times import FollowUp, as_times, merge_rounding
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
-from twophase._support.storage import Stored
+from twophase._storage.stored import Stored
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Replicate
 from twophase.designs.nested.design import NestedCaseControl
@@ -119,7 +119,7 @@ def _arrange(sets: Ints, is_case: Bools, count: int) -> tuple[Ints, Ints, Ints]:
 
 
 @dataclass(frozen=True, eq=False)
-class LabelledSets(MatchedRows):
+class LabelledSets(MatchedRows, tag="labelled sets"):
     """Sets that are given by a column. ``times`` and ``strata`` have a value for each set."""
 
     times: Floats | None
@@ -242,7 +242,7 @@ def _read_log_weights(groups: Groups, columns: dict[str, pd.Series]) -> Floats |
 
 
 @dataclass(frozen=True, eq=False)
-class DesignSets(MatchedRows):
+class DesignSets(MatchedRows, tag="design's sets"):
     """The sets of a design; ``numbers`` says which, and ``time_scale`` is None on the design's own.
 
     Members keep their weights when a subset leaves others out, which keeps the likelihood exact.

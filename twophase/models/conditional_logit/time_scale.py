@@ -9,7 +9,7 @@ import numpy as np
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.risk_sets import Slots
-from twophase._support.storage import Stored
+from twophase._storage.stored import Stored
 from twophase.designs.nested.design import NestedCaseControl
 from twophase.models.baseline import has_delayed_entry, observed_spans
 
@@ -18,7 +18,7 @@ TIME_ROUNDING = 1e-7  # a file may have stored the times as 4-byte floats
 
 
 @dataclass(frozen=True, eq=False)
-class TimeScale(Stored):
+class TimeScale(Stored, tag="time scale"):
     """The time of each of a design's sets. See ``Baseline`` for the rest."""
 
     times: Floats

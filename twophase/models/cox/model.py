@@ -40,7 +40,7 @@ _BRESLOW_ONLY = ("self-prentice", "borgan-i")
 _TOLERABLE_NOISE = 0.05
 
 
-class CoxPH(Model):
+class CoxPH(Model, tag="Cox model"):
     """Cox's proportional-hazards model, for a full cohort or a two-phase sample.
 
     The hazard of a row in stratum s is ``h_s(t) exp(x @ params + offset)``. Most users want
@@ -64,8 +64,8 @@ class CoxPH(Model):
     title = "Cox proportional-hazards regression"
     _results_class = CoxPHResults
     _data_names = ("status", "entry", "offset", "strata")
-    # Format version 1 may lack this, and then gives Prentice's estimator Self and Prentice's errors.
-    own_sandwich = False
+    # A fit of format version 1 gives Prentice's estimator Self and Prentice's errors.
+    own_sandwich = True
 
     def __init__(
         self,
@@ -172,7 +172,7 @@ class CoxPH(Model):
             raise ValueError(f"{labels['outcome']} has no events in the rows analysed.")
         if not sample.one_row_each:
             follow_up.refuse_overlap(sample.subjects, sample.ids)
-        self.estimator, self.ties, self.own_sandwich = estimator, ties, True
+        self.estimator, self.ties = estimator, ties
         self.status, self.entry = follow_up.event, follow_up.entry
         self.offset, self.strata = covariates.offset, covariates.strata
         self.has_offset = self.offset is not None
@@ -181,18 +181,8 @@ class CoxPH(Model):
         )
         self._attach(follow_up.exit, covariates.exog, sample, **labels)
         # This also refuses a design that the estimator cannot use.
-        self._published = self.weighting.is_model_based("design")
+        self.published_variance = self.weighting.is_model_based("design")
         sample.require_valid_weights(estimator, follow_up, covariates)
-
-    def _restored(self) -> None:
-        if self.estimator in _BRESLOW_ONLY and self.ties == "efron":  # as format version 1 may say
-            self.ties, self.options = "breslow", self.options and self.options | {"ties": None}
-        super()._restored()
-
-    @property
-    def published_variance(self) -> bool:
-        """Whether ``cov_type="design"`` is the inverse information plus the subcohort's variance."""
-        return self._published if self.own_sandwich else self.estimator != "ipw"
 
     @property
     def follow_up(self) -> FollowUp:

@@ -8,6 +8,7 @@ from scipy import stats
 
 from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
+from twophase.designs.base import Replicate
 from twophase.models.baseline import Baseline, has_delayed_entry, observed_spans
 from twophase.models.cox.proportionality import proportional_hazards_test
 from twophase.models.cox.solution import CoxSolution
@@ -15,7 +16,7 @@ from twophase.models.joint_errors import HazardErrors
 from twophase.models.survival import SurvivalResults
 
 
-class CoxPHResults(SurvivalResults):
+class CoxPHResults(SurvivalResults, tag="Cox fit"):
     """A fitted Cox model.
 
     Residuals are indexed like the data, and are NaN for rows that were not analysed.
@@ -34,9 +35,12 @@ class CoxPHResults(SurvivalResults):
             delayed=has_delayed_entry(model.follow_up, model.sample.subjects),
         )
 
+    def _refit_baseline(self, replicate: Replicate, params: Floats) -> Floats:
+        model = self.model
+        at = model.weighting.cohort_likelihood(replicate)(params * model.scaling.spread)
+        return at.sets.sum_events(at.jumps) * np.exp(self.baseline.shift - at.shift)
+
     def _window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
-        if self.bootstrap is not None:
-            return self.solution.bootstrap_moments(windows, self.bootstrap)
         return self._errors.window_moments(windows, self.cov_type, self.covariance)
 
     def _window_degrees(self, windows: Intervals) -> tuple[Floats, Floats]:

@@ -13,8 +13,7 @@ from twophase._numerics.degrees import column_degrees
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.newton import invert_information, maximize
 from twophase._numerics.partial_likelihood import PartialLikelihoodAt
-from twophase._support.parallel import replicate_rng
-from twophase.models.base import Bootstrap, Solution
+from twophase.models.base import Solution
 from twophase.models.cox.weighting import Weighting
 
 if TYPE_CHECKING:
@@ -156,15 +155,3 @@ class CoxSolution(Solution):
         with_params = own_covariance + slope @ covariance
         variance = own_variance / hazard**2 + ((own_covariance + with_params) * slope).sum(axis=1)
         return variance, with_params
-
-    def bootstrap_moments(self, windows: Intervals, bootstrap: Bootstrap) -> tuple[Floats, Floats]:
-        """Return the same moments over the fit's bootstrap replicates."""
-        ratios = np.empty((len(bootstrap.numbers), len(windows.first)))
-        hazard = windows.integrals(self.at.sets.sum_events(self.at.jumps), exact=windows.subtracts)
-        for own, number, params in zip(ratios, bootstrap.numbers, bootstrap.params, strict=True):
-            replicate = self.model.sample.replicate(replicate_rng(bootstrap.entropy, number))
-            at = self.model.weighting.cohort_likelihood(replicate)(params * self.spread)
-            jumps = at.sets.sum_events(at.jumps) * np.exp(self.at.shift - at.shift)
-            own[:] = windows.integrals(jumps, exact=windows.subtracts) / hazard
-        ratios -= ratios.mean(axis=0)
-        return ratios.var(axis=0, ddof=1), ratios.T @ bootstrap.params / (len(ratios) - 1)

@@ -21,7 +21,7 @@ from twophase._inputs.columns import (
     truth_of,
 )
 from twophase._numerics.arrays import Floats
-from twophase._support.storage import Stored
+from twophase._storage.stored import Stored
 
 _BY_NAME = {"binomial": "Binomial", "gaussian": "Gaussian", "poisson": "Poisson", "gamma": "Gamma"}
 _FAMILIES = {
@@ -44,7 +44,7 @@ _ALIASES = {name.lower(): name for name in _LINKS}
 
 
 @dataclass(frozen=True, eq=False)
-class GLMFamily(Stored):
+class GLMFamily(Stored, tag="family"):
     """The names of a family and its link in statsmodels, and the arguments of each."""
 
     name: str

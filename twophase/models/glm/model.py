@@ -43,7 +43,7 @@ ESTIMATORS = {
 }
 
 
-class GLM(Model):
+class GLM(Model, tag="GLM"):
     """A generalized linear model, for a full cohort or a two-phase sample.
 
     The mean of a row's outcome is ``link.inverse(x @ params + offset)``. Most users want

@@ -21,7 +21,7 @@ from twophase.models.glm.prediction import Prediction
 from twophase.models.results import Results
 
 
-class GLMResults(Results):
+class GLMResults(Results, tag="GLM fit"):
     """A fitted generalized linear model.
 
     Fitted values and predictions are the cohort's, under either estimator. Fitted values and

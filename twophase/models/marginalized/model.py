@@ -11,9 +11,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.linalg import block_diag
 
-from twophase._inputs.columns import Column, as_indicator
+from twophase._inputs.columns import Column, as_groups, as_indicator, has_column
 from twophase._inputs.formulas.formula import Formula
-from twophase._inputs.formulas.terms import Terms
+from twophase._inputs.formulas.terms import Covariates, Terms
+from twophase._inputs.rows import Rows
 from twophase._inputs.snapshot import snapshot
 from twophase._inputs.subjects import column_name
 from twophase._numerics.arrays import Bools, Floats
@@ -34,7 +35,7 @@ from twophase.models.marginalized.formulas import DEPENDENCE, Matrices, dependen
 from twophase.models.marginalized.layout import require_layout, sampling_chances
 from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.marginalized.solution import MarginalizedSolution
-from twophase.models.marginalized.visits import VisitOrder
+from twophase.models.marginalized.visits import VisitOrder, splits_by_subject, subject_functions
 
 ESTIMATORS = {
     "acml": "ascertainment-corrected likelihood",
@@ -43,7 +44,7 @@ ESTIMATORS = {
 }
 
 
-class MarginalizedTransition(Model):
+class MarginalizedTransition(Model, tag="marginalized model"):
     """Marginal logistic regression for repeated binary responses, with a full likelihood.
 
     The mean is ``logit P(y_j = 1) = x_j @ beta + offset``. Dependence is modelled apart from it::
@@ -244,6 +245,20 @@ class MarginalizedTransition(Model):
             exog_latent=new.latent,
             frame=snapshot(data),
         )
+
+    def covariates_of(self, rows: Rows, extrapolate: bool) -> Covariates:
+        """Build the mean's covariates; ``within`` and ``between`` use the rows that each id has."""
+        assert self.terms is not None
+        terms, functions = self.terms, None
+        if splits_by_subject(terms.formula):
+            name = self.id_name
+            if name is None or not has_column(rows.data, name):
+                raise ValueError(
+                    "within() and between() need each subject's visits: newdata must have the "
+                    f"column that id= named ({name!r})."
+                )
+            functions = subject_functions(as_groups(rows.column(name, "id")).codes)
+        return terms.covariates(rows, functions=functions, extrapolate=extrapolate)
 
     @property
     def is_likelihood(self) -> bool:

@@ -10,9 +10,6 @@ import pandas as pd
 from scipy import stats
 from scipy.special import expit
 
-from twophase._inputs.columns import as_groups, has_column
-from twophase._inputs.formulas.terms import Covariates
-from twophase._inputs.rows import Rows
 from twophase._support.messages import check_choice
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents
@@ -21,11 +18,10 @@ from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.prediction import Prediction
 from twophase.models.marginalized.formulas import DEPENDENCE, dependence_names
 from twophase.models.marginalized.solution import MarginalizedSolution
-from twophase.models.marginalized.visits import splits_by_subject, subject_functions
 from twophase.models.results import NotValidError, Results
 
 
-class MarginalizedTransitionResults(Results):
+class MarginalizedTransitionResults(Results, tag="marginalized fit"):
     """A fit of ``MarginalizedTransition``.
 
     Attributes
@@ -75,18 +71,6 @@ class MarginalizedTransitionResults(Results):
     def simulate(self, *, rng: Seed = None) -> pd.Series:
         """Draw responses for the fitted rows at the estimates; see the model's ``simulate``."""
         return self.model.simulate(self.params, rng=rng)
-
-    def _new_covariates(self, rows: Rows, extrapolate: bool) -> Covariates:
-        terms, functions = self.model.terms, None
-        if splits_by_subject(terms.formula):
-            name = self.model.id_name
-            if name is None or not has_column(rows.data, name):
-                raise ValueError(
-                    "within() and between() need each subject's visits: newdata must have the "
-                    f"column that id= named ({name!r})."
-                )
-            functions = subject_functions(as_groups(rows.column(name, "id")).codes)
-        return terms.covariates(rows, functions=functions, extrapolate=extrapolate)
 
     def compare_lr_test(self, restricted: Any) -> tuple[float, float, int]:
         """Return the likelihood-ratio statistic, p-value and degrees of freedom.

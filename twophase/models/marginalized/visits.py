@@ -13,8 +13,8 @@ from twophase._inputs.columns import as_groups, as_indicator, as_numbers, refuse
 from twophase._inputs.formulas.formula import Formula, Functions
 from twophase._inputs.times import merge_rounding
 from twophase._numerics.arrays import Floats, Ints, group_representatives, group_sums
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 from twophase.designs.sample import Sample
 
 MAX_VISITS = 2_000
@@ -23,7 +23,7 @@ _LONG_INTERVAL = 1.5
 
 
 @dataclass(frozen=True, eq=False)
-class VisitOrder(Stored):
+class VisitOrder(Stored, tag="visits"):
     """The analysed rows, sorted by subject and then by time.
 
     Attributes

@@ -24,7 +24,7 @@ from twophase._numerics.sieve.problem import Basis, Products, SieveProblem
 from twophase._support.messages import counted, some
 from twophase._support.warnings import SieveWarning
 from twophase.designs.base import Design
-from twophase.models.base import Model, Solution
+from twophase.models.base import MAXITER, Model, Solution
 from twophase.models.labels import read_params
 from twophase.models.sieve.basis import crossed_basis
 from twophase.models.sieve.cohort import (
@@ -36,6 +36,7 @@ from twophase.models.sieve.verdicts import judge
 from twophase.models.sieve.weighted import WeightedModel
 
 MAX_COEFFICIENTS = 200
+_SAME_FIT = 0.01  # standard errors
 MAX_SIEVE_CELLS = 7_000_000  # subjects times their ``_width``, at about 650 bytes each
 
 
@@ -183,7 +184,11 @@ class SieveModel(Model):
             "Levels with few measured subjects are merged in the sieve: {}.": conditions.merged,
         }
         self.assumptions += [text.format(", ".join(n)) for text, n in sentences.items() if n]
-        if conditions.suspects or self.design is None or not self.design.selection_variables:
+        if (
+            conditions.outcome_dependent
+            or self.design is None
+            or not self.design.selection_variables
+        ):
             self.assumptions.append(
                 "Selection is assumed to depend only on the outcome and the sieve's variables. "
                 "Name any other in auxiliary=."
@@ -235,9 +240,9 @@ class SieveModel(Model):
         if self.conditions is None:
             solution = SieveSolution(self, fit_sieve(problem, start, maxiter), 0)
         else:
-            suspects = self.conditions.suspects
+            outcome_dependent = self.conditions.outcome_dependent
             grown = fit_default_sieve(
-                problem, self.conditions.values, [*suspects.values()], start, maxiter
+                problem, self.conditions.values, [*outcome_dependent.values()], start, maxiter
             )
             solution = SieveSolution(self, grown.fit, grown.added)
             is_costly = columns.feature_of > 0
@@ -251,12 +256,19 @@ class SieveModel(Model):
         return solution
 
     def _solution_at(self, params: Floats) -> SieveSolution:
-        with warnings.catch_warnings(action="ignore", category=SieveWarning):
-            return self._maximize(None, 100)
+        solution = self._fitted
+        errors = np.sqrt(solution.fit.covariance.diagonal())
+        if (np.abs(solution.params - params) > _SAME_FIT * errors)[~solution.diverging].any():
+            raise ValueError(
+                "This needs the sieve, which is fitted again and no longer gives the saved "
+                "estimates. Fit the model again."
+            )
+        return solution
 
     @cached_property
     def _fitted(self) -> SieveSolution:
-        return self._solution_at(np.empty(0))
+        with warnings.catch_warnings(action="ignore", category=SieveWarning):
+            return self._maximize(None, MAXITER)
 
     def _profile(self, params: ArrayLike) -> SieveFit:
         names = self.param_names

@@ -19,8 +19,8 @@ from twophase._inputs.rows import Rows
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.sieve.problem import Products
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 from twophase.designs.adjusted.reading import refuse_placeholder
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample, check_design
@@ -32,7 +32,7 @@ _WHOLE_COHORT = (
 
 
 @dataclass(frozen=True, eq=False)
-class Members(Stored):
+class Members(Stored, tag="sieve members"):
     """The analysed subjects, measured or not, and their numbers in the design."""
 
     sample: Sample
@@ -109,7 +109,7 @@ class Members(Stored):
 
 
 @dataclass(frozen=True, eq=False)
-class SplitColumns(Stored):
+class SplitColumns(Stored, tag="sieve columns"):
     """The model's columns as ``Products``, and each subject's support point or -1."""
 
     cheap: Floats

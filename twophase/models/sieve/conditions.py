@@ -29,8 +29,8 @@ from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.scaling import set_apart
 from twophase._numerics.sieve.growth import independent_rows
 from twophase._numerics.sieve.hazard import HazardGrid
+from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase._support.storage import Stored
 from twophase.designs.external_risk import WORKING_RISK
 from twophase.models.sieve.cohort import Members, Variable
 
@@ -46,14 +46,14 @@ _IMPOSSIBLE = np.log(1e-9)
 
 
 @dataclass(frozen=True, eq=False)
-class Conditions(Stored):
-    """The default sieve's variables (by subjects), and the suspects by name."""
+class Conditions(Stored, tag="sieve conditions"):
+    """The default sieve's variables (by subjects), and the outcome_dependent by name."""
 
     values: Floats
     sources: list[str]  # the name of each row's variable
     outside: list[str]  # those that are not in the model
     merged: list[str]  # those with levels that have too few measured subjects
-    suspects: dict[str, Floats]
+    outcome_dependent: dict[str, Floats]
 
     @property
     def names(self) -> list[str]:
@@ -97,8 +97,8 @@ def gather_conditions(
     outcome_columns: list[str],
     measured: Bools,
 ) -> tuple[Floats, list[str], list[str], dict[str, Floats]]:
-    """Return the variables as rows, their names, those with merged levels, and the suspects."""
-    selection, suspects = _selection_variables(members, observed, outcome_columns)
+    """Return the variables as rows, their names, those with merged levels, and the outcome_dependent."""
+    selection, outcome_dependent = _selection_variables(members, observed, outcome_columns)
     candidates = [*modelled, *(auxiliary or ()), *selection]
     unknown = set(independent) - {name for each in candidates for name in each.sources}
     if unknown:
@@ -143,12 +143,12 @@ def gather_conditions(
             not has_score
             or _partial_correlation(residual, observed.response, known) < _OWN_RESIDUAL
         ):
-            suspects["the working model's residual"] = residual[None]
+            outcome_dependent["the working model's residual"] = residual[None]
         score = None if has_score else _working_score(residual, known, observed)
         if score is not None and auxiliary is None:
             rows.append(score[None])
             names.append(WORKING_RISK)
-    return set_apart(np.vstack(rows)), names, merged, suspects
+    return set_apart(np.vstack(rows)), names, merged, outcome_dependent
 
 
 def choose_conditions(
@@ -166,7 +166,7 @@ def choose_conditions(
             levels = np.count_nonzero(np.bincount(variable.codes[measured]) >= _FEWEST_IN_LEVEL)
             _check_count(int(levels) - 1, int(measured.sum()), [variable.name])
     endpoint, doubted = _other_endpoint(members, observed, vouched=auxiliary is not None)
-    every, names, merged, suspects = gather_conditions(
+    every, names, merged, outcome_dependent = gather_conditions(
         [*modelled, *endpoint], auxiliary, independent, members, observed, outcome_columns, measured
     )
     kept = independent_rows(every[:, measured])
@@ -180,7 +180,7 @@ def choose_conditions(
         [names[row] for row in kept],
         outside=[name for name in used if name not in in_model],
         merged=list(dict.fromkeys(merged)),
-        suspects=suspects | doubted if auxiliary is None else {},
+        outcome_dependent=outcome_dependent | doubted if auxiliary is None else {},
     )
 
 
@@ -230,8 +230,8 @@ def _check_count(count: int, measured: int, names: list[str]) -> None:
 def _selection_variables(
     members: Members, observed: Observed, outcome_columns: list[str]
 ) -> tuple[list[Variable], dict[str, Floats]]:
-    """Split the design's variables into those that are free of the outcome, and the suspects."""
-    design, variables, suspects = members.design, [], {}
+    """Split the design's variables into those that are free of the outcome, and the outcome_dependent."""
+    design, variables, outcome_dependent = members.design, [], {}
     if design is None:
         return [], {}
     for name, values in design.selected_on.items():
@@ -245,16 +245,16 @@ def _selection_variables(
         )
         if is_probability:
             logs = np.log(np.where(members.is_sampled, column, 1.0))
-            suspects[repr(name)] = np.vstack([logs, logs * observed.response])
+            outcome_dependent[repr(name)] = np.vstack([logs, logs * observed.response])
         elif name == WORKING_RISK:
             variables.append(Variable(name, (name,), column.to_numpy()[None]))
         else:
             variable = as_variable(column)
             if variable.codes is not None and splits_outcome(variable.codes, observed):
-                suspects[repr(name)] = _indicators(variable.codes, members.is_sampled)[0]
+                outcome_dependent[repr(name)] = _indicators(variable.codes, members.is_sampled)[0]
             else:
                 variables.append(variable)
-    return variables, suspects
+    return variables, outcome_dependent
 
 
 def _is_banding(variable: Variable, rows: list[Floats], scores: list[Floats]) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from twophase._inputs.rows import Rows
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
-from twophase._numerics.sieve.hazard import HazardGrid
+from twophase._numerics.sieve.hazard import HazardEstimate, HazardGrid
 from twophase._numerics.sieve.outcomes import ProportionalHazards
 from twophase.designs.base import Design
 from twophase.models.baseline import Baseline, has_delayed_entry, observed_spans
@@ -28,7 +28,7 @@ from twophase.models.sieve.weighted import WeightedModel
 from twophase.models.survival import SurvivalResults
 
 
-class SieveCoxPHResults(SieveResults, SurvivalResults):
+class SieveCoxPHResults(SieveResults, SurvivalResults, tag="sieve Cox fit"):
     """A Cox model fitted by sieve maximum likelihood."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -38,6 +38,14 @@ class SieveCoxPHResults(SieveResults, SurvivalResults):
             "cheap covariates. A weighted fit does not need that; where the design has weights, "
             "see compare_with_weighted()."
         )
+
+    @cached_property
+    def hazard(self) -> HazardEstimate:
+        """The baseline's jumps, with their covariance."""
+        return self.solution.fit.hazard
+
+    def _drop_subjects(self) -> None:
+        self.__dict__.pop("hazard", None)
 
     def _fit_baseline(self) -> Baseline:
         model, fit = self.model, self.solution.fit
@@ -54,13 +62,12 @@ class SieveCoxPHResults(SieveResults, SurvivalResults):
         )
 
     def _window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
-        fit = self.solution.fit
-        variance, covariance = fit.hazard.window_moments(fit.sieve.likelihood.grid, windows)
+        variance, covariance = self.hazard.window_moments(windows)
         hazard = np.exp(self.baseline.log_hazard(windows))
         return variance / hazard**2, covariance / hazard[:, None]
 
 
-class SieveCoxPH(SieveModel):
+class SieveCoxPH(SieveModel, tag="sieve Cox model"):
     """Cox's model for a whole cohort in which some covariates are measured on only a sample.
 
     The likelihood averages each unmeasured subject over the distribution of the expensive

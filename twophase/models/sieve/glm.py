@@ -26,7 +26,7 @@ from twophase.models.sieve.results import SieveResults
 from twophase.models.sieve.weighted import WeightedModel
 
 
-class SieveGLMResults(SieveResults):
+class SieveGLMResults(SieveResults, tag="sieve GLM fit"):
     """A logistic or linear model fitted by sieve maximum likelihood.
 
     Attributes
@@ -61,7 +61,7 @@ class SieveGLMResults(SieveResults):
         )
 
 
-class SieveGLM(SieveModel):
+class SieveGLM(SieveModel, tag="sieve GLM"):
     """Logistic or linear regression on a whole cohort, with some covariates measured on a sample.
 
     The method is ``SieveCoxPH``'s. Most users want ``from_formula``.

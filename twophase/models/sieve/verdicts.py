@@ -29,7 +29,9 @@ def judge(grown: GrownSieve, conditions: Conditions, marker: str, is_costly: Boo
         )
     notes = [
         _doubt(suspect, pvalue, marker)
-        for suspect, pvalue in zip(conditions.suspects, grown.suspect_pvalues, strict=True)
+        for suspect, pvalue in zip(
+            conditions.outcome_dependent, grown.selection_pvalues, strict=True
+        )
         if grown.fit.converged and pvalue < _DOUBTFUL_PVALUE
     ]
     if grown.misfit is not None:

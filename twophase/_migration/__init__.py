@@ -1,0 +1,1 @@
+"""The reader of each earlier format. Importing one registers it."""
