@@ -15,14 +15,14 @@ from twophase._support.parallel import MAX_REPLICATES
 from twophase.datasets import breast, lung
 from twophase.designs.base import MAX_COHORT
 from twophase.designs.nested.sets import MAX_MEMBERS
-from twophase.imputation.joint import MAX_CANDIDATE_CELLS
-from twophase.imputation.model import MAX_IMPUTED_VALUES
-from twophase.imputation.results import MAX_COMPLETED_CELLS
+from twophase.missing.imputation.joint import MAX_CANDIDATE_CELLS
+from twophase.missing.imputation.model import MAX_IMPUTED_VALUES
+from twophase.missing.imputation.results import MAX_COMPLETED_CELLS
+from twophase.missing.sieve.base import MAX_SIEVE_CELLS
 from twophase.models.base import MAX_BOOTSTRAP_VALUES
 from twophase.models.cox.episodes import MAX_EPISODE_CELLS
-from twophase.models.sieve.base import MAX_SIEVE_CELLS
-from twophase.models.survival import MAX_PREDICTIONS
-from twophase.planning.study import MAX_RESAMPLED_CELLS
+from twophase.models.survival.results import MAX_PREDICTIONS
+from twophase.planning.replicate import MAX_RESAMPLED_CELLS
 
 BUDGET = 5e9  # which leaves a gigabyte for Python and the user's own data
 SURVIVAL = "Surv(time, event)"

@@ -17,6 +17,8 @@ from twophase._support.warnings import (
     TwoPhaseWarning,
     WeightWarning,
 )
+from twophase.descriptive.characteristics import BaselineTable, baseline_table
+from twophase.descriptive.curves import SurvivalCurves, cumulative_incidence, kaplan_meier
 from twophase.designs.adjusted.calibrated import Calibrated
 from twophase.designs.adjusted.nonresponse import NonresponseAdjusted
 from twophase.designs.base import Design, load_design
@@ -32,7 +34,6 @@ from twophase.designs.response_pattern import ResponsePattern
 from twophase.designs.stratified import Stratified
 from twophase.evaluation.added_value import AddedValue, added_value
 from twophase.evaluation.calibration import CalibrationCurve, calibration
-from twophase.evaluation.characteristics import BaselineTable, baseline_table
 from twophase.evaluation.decision import DecisionCurve, decision_curve
 from twophase.evaluation.evaluate import Evaluation, evaluate
 from twophase.evaluation.measures import (
@@ -43,22 +44,20 @@ from twophase.evaluation.measures import (
 )
 from twophase.evaluation.results import Measure, Measures
 from twophase.evaluation.roc import ROCCurve, roc
-from twophase.imputation.model import MultipleImputation
-from twophase.imputation.raking import rake
-from twophase.imputation.results import PooledCoxPHResults, PooledResults
+from twophase.missing.imputation.model import MultipleImputation
+from twophase.missing.imputation.results import PooledCoxPHResults, PooledResults
+from twophase.missing.sieve.cox import SieveCoxPH, SieveCoxPHResults
+from twophase.missing.sieve.glm import SieveGLM, SieveGLMResults
 from twophase.models.conditional_logit.model import ConditionalLogit
 from twophase.models.conditional_logit.results import ConditionalLogitResults
 from twophase.models.cox.episodes import split_follow_up
 from twophase.models.cox.model import CoxPH
 from twophase.models.cox.results import CoxPHResults
-from twophase.models.curves import SurvivalCurves, cumulative_incidence, kaplan_meier
 from twophase.models.glm.model import GLM
 from twophase.models.glm.results import GLMResults
 from twophase.models.marginalized.model import MarginalizedTransition
 from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.results import Results, load_results
-from twophase.models.sieve.cox import SieveCoxPH, SieveCoxPHResults
-from twophase.models.sieve.glm import SieveGLM, SieveGLMResults
 from twophase.planning.allocation import optimal_allocation
 from twophase.planning.compare import compare_designs
 from twophase.planning.comparison import DesignComparison
@@ -66,6 +65,7 @@ from twophase.planning.marker import AssumedMarker
 from twophase.planning.pull_list import PullList, load_pull_list, pull_list
 from twophase.planning.simulate import simulate
 from twophase.planning.simulation import Simulation
+from twophase.raking.rake import rake
 
 __version__ = "0.1.0"
 

@@ -30,7 +30,7 @@ def test_matches_survey(wilms):
 
 @pytest.mark.usefixtures("surveys_residuals")
 def test_a_small_sample_is_raked_together(wilms, monkeypatch):
-    monkeypatch.setattr("twophase.imputation.raking._SUBJECTS_PER_AUXILIARY", 100)
+    monkeypatch.setattr("twophase.raking.rake._SUBJECTS_PER_AUXILIARY", 100)
     assert_matches_r(raked(*measured(wilms), estimator="ipw"), "raked_together", errors=2e-4)
 
 

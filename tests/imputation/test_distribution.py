@@ -11,7 +11,7 @@ from statsmodels.tools.numdiff import approx_fprime
 
 import twophase as tp
 from tests.imputation.cohorts import complete, imputing, repeated, single, study
-from twophase.imputation.objective import Objective
+from twophase.missing.imputation.objective import Objective
 
 LOG = sm.families.links.Log()
 
@@ -158,7 +158,7 @@ def test_continuous_draws_follow_the_prior_times_the_likelihood(terms, limit):
     beta = joint.outcome.basis @ joint.params[: joint.split]
     others = beta[2] * grid**2 if limit else (beta[2] + beta[3] * grid) * z
     chance = expit(beta[0] + beta[1] * grid + others)
-    density = stats.norm.pdf((grid - link.center) / link.spread, mean, np.exp(own[-1]))
+    density = stats.norm.pdf((grid - link.center) / link.sd, mean, np.exp(own[-1]))
     density *= np.where(data["event"], chance, 1 - chance)
     below = (data["sub"] & (data["x"] <= (limit or -np.inf))).to_numpy()
     density[:, below] *= np.clip((-0.495 - grid) / 0.01, 0, 1)

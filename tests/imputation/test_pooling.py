@@ -11,7 +11,7 @@ from scipy import stats
 
 import twophase as tp
 from tests.imputation.cohorts import complete, imputing, study
-from twophase.imputation.pooling import Pooled
+from twophase.missing.pooling import Pooled
 
 COUNT = 5
 CASES = {

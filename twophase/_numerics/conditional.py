@@ -52,7 +52,7 @@ class _Batch:
     def reduce(self, values: np.ndarray, how: np.ufunc = np.add) -> np.ndarray:
         return how.reduceat(values, self.starts, axis=-1)
 
-    def spread(self, values: np.ndarray) -> np.ndarray:
+    def by_member(self, values: np.ndarray) -> np.ndarray:
         return np.repeat(values, self.sizes)
 
     def moments(self, eta: Floats, weights: Floats) -> Moments:
@@ -63,7 +63,7 @@ class _NoChoice(_Batch):
     """Sets in which every member is a case, or none is."""
 
     def moments(self, eta: Floats, weights: Floats) -> Moments:
-        fitted, size = self.spread(1.0 * (self.cases > 0)), len(self.x)
+        fitted, size = self.by_member(1.0 * (self.cases > 0)), len(self.x)
         return Moments(
             self.reduce(eta * fitted), self.reduce(self.x * fitted), fitted, np.zeros((size, size))
         )
@@ -72,11 +72,11 @@ class _NoChoice(_Batch):
 class _OneCase(_Batch):
     def moments(self, eta: Floats, weights: Floats) -> Moments:
         largest = self.reduce(eta, np.maximum)
-        fitted = np.exp(eta - self.spread(largest))
+        fitted = np.exp(eta - self.by_member(largest))
         totals = self.reduce(fitted)
-        fitted /= self.spread(totals)
+        fitted /= self.by_member(totals)
         means = self.reduce(self.x * fitted)
-        information = weighted_gram(self.x, fitted * self.spread(weights))
+        information = weighted_gram(self.x, fitted * self.by_member(weights))
         return Moments(
             largest + np.log(totals), means, fitted, information - weighted_gram(means, weights)
         )
@@ -95,7 +95,7 @@ class _SeveralCases(_Batch):
         low, high = even - self.reduce(eta, np.maximum), even - self.reduce(eta, np.minimum)
         tilt = even - self.reduce(eta) / self.sizes
         for _ in range(_MAX_BISECTIONS):
-            excess = self.reduce(expit(eta + self.spread(tilt))) - self.cases
+            excess = self.reduce(expit(eta + self.by_member(tilt))) - self.cases
             far = np.abs(excess) > 0.25
             if not far.any():
                 break
@@ -105,7 +105,7 @@ class _SeveralCases(_Batch):
 
     def moments(self, eta: Floats, weights: Floats) -> Moments:
         tilt = self._tilt(eta)
-        log_odds = eta + self.spread(tilt)
+        log_odds = eta + self.by_member(tilt)
         success, failure = expit(log_odds), expit(-log_odds)
         count = int(_nodes(self.sizes, self.cases).max()) | 1  # odd, so that no factor is zero
         turns = np.exp(2j * np.pi * np.arange(count // 2 + 1) / count)
@@ -123,13 +123,13 @@ class _SeveralCases(_Batch):
         information = np.zeros((len(self.x), len(self.x)))
         for z, term in zip(turns, terms, strict=True):
             shares = success * z / (failure + success * z)
-            own = self.spread(term) * shares
+            own = self.by_member(term) * shares
             fitted += own.real
             curvature += (own * (1 - shares)).real
             sums = self.reduce(self.x * shares) - center
             information += ((sums * (term * weights)) @ sums.T).real
         means = self.reduce(self.x * fitted)
-        information += weighted_gram(self.x, curvature * self.spread(weights))
+        information += weighted_gram(self.x, curvature * self.by_member(weights))
         information -= weighted_gram(means - center, weights)
         log_totals = np.log(chance / count) - self.reduce(log_expit(-log_odds)) - self.cases * tilt
         return Moments(log_totals, means, fitted, information)

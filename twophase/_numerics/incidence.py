@@ -43,7 +43,7 @@ class Incidence:
         later = self.risk[counts][:, None] - self.risk[1:]
         loss = reached * later / np.where(self.staying > 0, self.staying, np.inf)
         values = sets.intervals.integrals(loss * (1 - self.staying) - gain * self.own)
-        values[:, sets.events] += sets.spread(gain) * self.of_interest - sets.spread(loss)
+        values[:, sets.events] += sets.by_event(gain) * self.of_interest - sets.by_event(loss)
         return values
 
     def sums_of_squares(self) -> Floats:
@@ -62,8 +62,8 @@ class Incidence:
         running = np.cumsum(np.pad(steps, ((0, 0), (1, 0))), axis=1)
         entered = running[:, first]
         final = running[:, last] - entered
-        final[:, sets.events] -= sets.spread(loss)
-        final[0, sets.events] += sets.spread(gain) * self.of_interest
+        final[:, sets.events] -= sets.by_event(loss)
+        final[0, sets.events] += sets.by_event(gain) * self.of_interest
 
         def squares(rows: Intervals, a: Floats, b: Floats) -> Floats:
             sums = rows.totals(np.array([a * a, 2 * a * b, b * b]))

@@ -104,7 +104,7 @@ class PartialLikelihood:
     def in_own_terms(self, per_event: Floats) -> Floats:
         """Add up a value per event over the terms that hold its own weight."""
         sets = self.risk_sets
-        return per_event if self.alone else sets.spread(sets.sum_events(per_event))
+        return per_event if self.alone else sets.by_event(sets.sum_events(per_event))
 
     def tie_means(self, per_event: Floats, *, overwrite: bool = False) -> Floats:
         """Return a copy in which tied events that share their terms have the mean of their values."""

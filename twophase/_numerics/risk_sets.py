@@ -132,6 +132,6 @@ class RiskSets:
         """Add up a value per event (on the last axis) within each slot."""
         return np.add.reduceat(values, self.tie_starts, axis=-1) if self.has_ties else values
 
-    def spread(self, values: Floats) -> Floats:
+    def by_event(self, values: Floats) -> Floats:
         """Repeat a value per slot (on the last axis) for each of its events."""
         return values.take(self.event_slots, axis=-1) if self.has_ties else values

@@ -17,10 +17,10 @@ _NEARLY_DEPENDENT = 1e-4
 
 @dataclass(frozen=True)
 class Scaling:
-    """Each covariate's centre and spread."""
+    """Each covariate's centre and standard deviation."""
 
     center: Floats
-    spread: Floats
+    sd: Floats
 
 
 def standardize(
@@ -31,11 +31,11 @@ def standardize(
     size = scaled.shape[1]
     means = scaled.sum(axis=1) / size * center
     scaled -= means[:, None]
-    spread = np.sqrt(np.einsum("ij,ij->i", scaled, scaled) / size)
-    constant = spread <= _CONSTANT * np.abs(means)
-    spread[constant] = 1.0
-    scaled *= (~constant / spread)[:, None]
-    return scaled, Scaling(means, spread)
+    sd = np.sqrt(np.einsum("ij,ij->i", scaled, scaled) / size)
+    constant = sd <= _CONSTANT * np.abs(means)
+    sd[constant] = 1.0
+    scaled *= (~constant / sd)[:, None]
+    return scaled, Scaling(means, sd)
 
 
 def _reordered(x: Floats, order: Ints) -> Floats:

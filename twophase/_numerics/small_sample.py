@@ -151,9 +151,9 @@ def bias_step(
     influence: Floats, inverse: Floats, curvature: Curvature, phase_two: Callable[[Floats], Floats]
 ) -> Floats:
     """Return what to add to an estimate, given its inverse information and its design's variance."""
-    spread = phase_two(influence)
-    covariance = influence.T @ spread
-    step = inverse @ (curvature.times(spread) + curvature.slope(covariance) / 2)
+    applied = phase_two(influence)
+    covariance = influence.T @ applied
+    step = inverse @ (curvature.times(applied) + curvature.slope(covariance) / 2)
     # The expansion behind the step fails where it exceeds a standard error for each parameter.
     length = step @ solve_information(covariance + inverse, step)
     return step * np.sqrt(len(step) / length) if length > len(step) else step

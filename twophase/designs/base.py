@@ -306,9 +306,9 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
         return NonresponseAdjusted(self, data, observed, strata, model)
 
     def _for_everyone(self, values: Floats) -> Floats:
-        spread = np.zeros(len(self.subjects))
-        spread[self.sample] = values
-        return spread
+        every = np.zeros(len(self.subjects))
+        every[self.sample] = values
+        return every
 
     def covariance(self, influence: ArrayLike | pd.Series | pd.DataFrame) -> Any:
         """Return the covariance matrix of estimates, from their influence values.

@@ -187,10 +187,10 @@ class CaseControl(CellDesign, tag="case-control design"):
 
     def phase_two(self, influence: Floats, *, unbiased: bool = True) -> Floats:
         """Apply each cell's variance. A lone control's is taken about zero, which overstates it."""
-        spread, lone = super().phase_two(influence, unbiased=unbiased), self._lone_controls
+        applied, lone = super().phase_two(influence, unbiased=unbiased), self._lone_controls
         weights = self.sample_weights[lone, None]
-        spread[lone] = weights * (weights - 1) * influence[lone]
-        return spread
+        applied[lone] = weights * (weights - 1) * influence[lone]
+        return applied
 
     def reweight(self, multiplicity: Floats) -> Floats:
         """Recompute each cell's weight. A lone control keeps its own, or it would never vary."""

@@ -75,7 +75,7 @@ def _hazard_function(risk: Any, data: pd.DataFrame, has_time: bool) -> Hazard | 
 
         def own_hazard(times: Floats) -> Floats:
             windows = baseline.windows(None, times[profiles.complete], strata)
-            return profiles.spread(np.exp(baseline.log_hazard(windows) + relative))
+            return profiles.for_every_row(np.exp(baseline.log_hazard(windows) + relative))
 
         return own_hazard
     if isinstance(getattr(risk, "model", None), PHReg):

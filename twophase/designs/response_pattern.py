@@ -154,8 +154,8 @@ class ResponsePattern(IndependentDesign, tag="response-pattern design"):
         if self.notes or len(self.subjects) < self.cohort_size:
             return
         counts, expected = self.cells.counts(self.is_sampled), self._by_cell(self.inclusion)
-        spread = np.sqrt(self._by_cell(self.inclusion * (1 - self.inclusion)))
-        far = np.abs(counts - expected) > _SURPRISING * spread + 2
+        sd = np.sqrt(self._by_cell(self.inclusion * (1 - self.inclusion)))
+        far = np.abs(counts - expected) > _SURPRISING * sd + 2
         if far.any():
             message = (
                 f"{some(counts[far])} subjects are sampled from {self.cells.describe(far)}, where "

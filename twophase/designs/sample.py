@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -291,6 +292,14 @@ class Sample(Stored, tag="sample"):
         """Return M u, where u' M u is the plain sandwich, which takes the weights as known."""
         return influence if self.design is None else self.weights[:, None] ** 2 * influence
 
+    def variance_operator(self, cov_type: str) -> Callable[[Floats], Floats]:
+        """Return ``sandwich`` for ``"robust"``, and otherwise ``both_phases``."""
+        return self.sandwich if cov_type == "robust" else self.both_phases
+
+    def standard_error(self, influence: Floats) -> float:
+        """Return the error over both phases, given one column of influence values by subject."""
+        return float(np.sqrt(np.maximum(influence[:, 0] @ self.both_phases(influence)[:, 0], 0.0)))
+
     def replicate(self, rng: np.random.Generator) -> Replicate:
         """Draw a bootstrap replicate, with a weight for each subject."""
         if self.design is not None:
@@ -300,11 +309,11 @@ class Sample(Stored, tag="sample"):
 
     def like_data(self, values: Floats, names: Any = None, rows: Ints | None = None) -> Any:
         """Index values of the analysed rows, or of some ``rows`` of those, like the user's frame."""
-        spread = np.full((len(self.index), *values.shape[1:]), np.nan)
-        spread[self.rows if rows is None else self.rows[rows]] = values
-        if spread.ndim == 1:
-            return pd.Series(spread, self.index, name=names)
-        return pd.DataFrame(spread, self.index, names)
+        every = np.full((len(self.index), *values.shape[1:]), np.nan)
+        every[self.rows if rows is None else self.rows[rows]] = values
+        if every.ndim == 1:
+            return pd.Series(every, self.index, name=names)
+        return pd.DataFrame(every, self.index, names)
 
 
 def _refuse_group_ids(design: Design, given: Subjects) -> None:

@@ -15,13 +15,13 @@ from twophase._support.messages import check_choice
 from twophase._support.parallel import Seed, check_replicates
 from twophase._support.report import format_number, format_pvalue
 from twophase.designs.base import Design
+from twophase.evaluation.arguments import as_risk, as_score, read_rates, read_shares, read_study
 from twophase.evaluation.comparison import Comparison, Resampling
 from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate
 from twophase.evaluation.evaluate import CENSORING_NOTE, strata_note, validation
 from twophase.evaluation.fits import WEIGHTED_MODELS, Predictor, given_own_data, read_fit, unwrap
 from twophase.evaluation.nesting import AddedTermsTest, added_terms_test, same_values
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
-from twophase.evaluation.reading import as_risk, as_score, read_rates, read_shares, read_study
 from twophase.evaluation.results import Measure, MeasureHeading, Measures
 from twophase.evaluation.study import EvaluatedStudy
 from twophase.models.base import REPLICATES

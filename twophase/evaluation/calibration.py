@@ -20,8 +20,8 @@ from twophase._support.messages import check_count, counted
 from twophase._support.report import Report
 from twophase.designs.base import Design
 from twophase.evaluation import estimators
+from twophase.evaluation.arguments import as_risk, read_study
 from twophase.evaluation.plots import calibration_plot
-from twophase.evaluation.reading import as_risk, read_study
 from twophase.evaluation.results import Measure, label, tabulate
 from twophase.evaluation.study import EvaluatedStudy
 

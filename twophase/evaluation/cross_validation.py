@@ -16,10 +16,10 @@ from twophase._support.messages import check_count, counted
 from twophase._support.parallel import Seed, draw_entropy, replicate_rng
 from twophase.designs.adjusted.base import AdjustedDesign
 from twophase.designs.base import Design
+from twophase.evaluation.arguments import is_missing
 from twophase.evaluation.fits import WEIGHTED_MODELS, Predictor, covariates_of
-from twophase.evaluation.reading import is_missing
 from twophase.evaluation.study import EvaluatedStudy
-from twophase.imputation.results import PooledResults
+from twophase.missing.imputation.results import PooledResults
 
 
 @dataclass(frozen=True)

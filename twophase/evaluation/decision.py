@@ -18,8 +18,8 @@ from twophase._numerics.measures.status import Status
 from twophase._storage.stored import Stored
 from twophase._support.report import Report
 from twophase.designs.base import Design
+from twophase.evaluation.arguments import as_risk, read_shares, read_study
 from twophase.evaluation.plots import decision_plot
-from twophase.evaluation.reading import as_risk, read_shares, read_study
 from twophase.evaluation.results import Measure, label, tabulate
 from twophase.evaluation.study import EvaluatedStudy
 

@@ -169,7 +169,7 @@ def logistic(is_case: Bools, x: Floats, weights: Floats) -> Floats | None:
     The first coefficient is the intercept, at the covariates' means.
     """
     scaled, scaling = standardize(x)
-    scaled, spread = np.vstack([np.ones(len(weights)), scaled]), np.append(1.0, scaling.spread)
+    scaled, sd = np.vstack([np.ones(len(weights)), scaled]), np.append(1.0, scaling.sd)
     likelihood = QuasiLikelihood(families.Binomial(), is_case.astype(np.float64), scaled, weights)
     zero = np.zeros(len(scaled))
     null = likelihood(zero).information
@@ -179,7 +179,7 @@ def logistic(is_case: Bools, x: Floats, weights: Floats) -> Floats | None:
     at = maximum.at
     if not maximum.converged or (maximum.diverging | collapsed(at.information, null)).any():
         return None
-    return maximum.params / spread
+    return maximum.params / sd
 
 
 def calibration_intercept(study: EvaluatedStudy, log_odds: Floats) -> Linearized:

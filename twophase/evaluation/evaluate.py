@@ -18,12 +18,12 @@ from twophase._numerics.measures.risks import Risk, brier, scaled_brier
 from twophase._support.parallel import Seed
 from twophase.designs.base import Design
 from twophase.evaluation import estimators
+from twophase.evaluation.arguments import read_rates
 from twophase.evaluation.calibration import OWN_DATA, CalibrationCurve, observed_to_expected
 from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate, fold_overlap
 from twophase.evaluation.decision import DecisionCurve
 from twophase.evaluation.fits import Predictor, family_of, given_own_data, read_fit, unwrap
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
-from twophase.evaluation.reading import read_rates
 from twophase.evaluation.results import Measure, MeasureHeading, Measures, label
 from twophase.evaluation.roc import ROCCurve
 from twophase.evaluation.study import EvaluatedStudy

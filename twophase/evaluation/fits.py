@@ -22,15 +22,15 @@ from twophase._support.warnings import ExtrapolationWarning, warn
 from twophase.designs.base import Design, Replicate
 from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
+from twophase.evaluation.arguments import binary_study, read_censoring, survival_study, with_period
 from twophase.evaluation.own_sample import refuse_own_sample
-from twophase.evaluation.reading import binary_study, read_censoring, survival_study, with_period
 from twophase.evaluation.study import EvaluatedStudy
-from twophase.models.baseline import Baseline
 from twophase.models.cox.model import CoxPH
 from twophase.models.further_columns import OtherRowsError, read_formula_for, with_columns_of
 from twophase.models.glm.model import GLM
 from twophase.models.results import Results
-from twophase.models.survival import SurvivalResults
+from twophase.models.survival.baseline import Baseline
+from twophase.models.survival.results import SurvivalResults
 
 WEIGHTED_MODELS = (CoxPH, GLM)  # their own rows are the design's sample
 _NO_HAZARD = -700.0  # keeps the order of scores where a baseline has had no event

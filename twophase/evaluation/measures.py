@@ -15,7 +15,7 @@ from twophase._numerics.measures.risks import Risk, brier
 from twophase._support.messages import check_choice, counted
 from twophase.designs.base import Design
 from twophase.evaluation import estimators
-from twophase.evaluation.reading import as_risk, as_score, as_strata, read_study
+from twophase.evaluation.arguments import as_risk, as_score, as_strata, read_study
 from twophase.evaluation.results import Measure, Measures, label
 from twophase.evaluation.study import EvaluatedStudy
 

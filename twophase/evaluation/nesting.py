@@ -47,7 +47,7 @@ def added_terms_test(first: Predictor, second: Predictor) -> AddedTermsTest | No
     added[np.abs(added) < 1e-8] = 0.0
     results = large.results
     restrictions = np.zeros((len(added), len(results.params)))
-    restrictions[:, np.flatnonzero(varies)] = added * scaling.spread[varies]
+    restrictions[:, np.flatnonzero(varies)] = added * scaling.sd[varies]
     if restrictions[:, results.withheld].any():
         return AddedTermsTest(np.nan, len(added), np.nan, "chi2")
     test = results.wald_test(restrictions)

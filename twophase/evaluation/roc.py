@@ -18,8 +18,8 @@ from twophase._support.messages import counted
 from twophase._support.report import Report
 from twophase.designs.base import Design
 from twophase.evaluation import estimators
+from twophase.evaluation.arguments import as_score, as_strata, read_shares, read_study
 from twophase.evaluation.plots import roc_plot
-from twophase.evaluation.reading import as_score, as_strata, read_shares, read_study
 from twophase.evaluation.results import Measure, label, tabulate
 from twophase.evaluation.study import EvaluatedStudy
 

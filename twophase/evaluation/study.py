@@ -249,7 +249,7 @@ class EvaluatedStudy(Stored, tag="evaluated study"):
         """Give an estimate the design's standard error."""
         sample = self.sample
         influence = sample.by_subject(estimate.influence[:, None])
-        value, error = float(estimate.value), standard_error(sample, influence)
+        value, error = float(estimate.value), sample.standard_error(influence)
         df = column_degrees(influence * sample.weights[:, None])[0] if self.corrected else np.inf
         return Measure(
             name, value, error, scale, influence[:, 0], sample.design, self.heading(), float(df)
@@ -265,8 +265,3 @@ class EvaluatedStudy(Stored, tag="evaluated study"):
         return self.measure(
             name, Linearized(estimate.value, estimate.influence * self.overlap), scale
         )
-
-
-def standard_error(sample: Sample, influence: Floats) -> float:
-    """Return the error over both phases, given one column of influence values by subject."""
-    return float(np.sqrt(np.maximum(influence[:, 0] @ sample.both_phases(influence)[:, 0], 0.0)))

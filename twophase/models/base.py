@@ -97,9 +97,7 @@ class Solution:
 
     def sandwich(self, influence: Floats, cov_type: str) -> Floats:
         """Return the design's covariance of some influence values, or the plain sandwich."""
-        sample = self.model.sample
-        spread = sample.sandwich if cov_type == "robust" else sample.both_phases
-        return influence.T @ spread(influence)
+        return influence.T @ self.model.sample.variance_operator(cov_type)(influence)
 
 
 @dataclass(frozen=True, eq=False)
@@ -316,7 +314,7 @@ class Model(Stored, LikelihoodModel, tag="model"):
         raise NotImplementedError
 
     def _candidates(self, decoders: Any) -> Any:
-        """Return the ``CandidateLikelihood`` of a fit to the whole cohort, for imputation."""
+        """Return the ``OutcomeLikelihood`` of a fit to the whole cohort, for imputation."""
         raise NotImplementedError
 
     def _fitted_covariates(self) -> tuple[Floats, Ints]:

@@ -23,11 +23,11 @@ class Profiles:
     complete: Ints
     covariates: Covariates
 
-    def spread(self, values: Floats) -> Floats:
+    def for_every_row(self, values: Floats) -> Floats:
         """Give every row a value: the complete rows' own, and NaN for the others."""
-        spread = np.full((len(self.frame), *values.shape[1:]), np.nan)
-        spread[self.complete] = values
-        return spread
+        every = np.full((len(self.frame), *values.shape[1:]), np.nan)
+        every[self.complete] = values
+        return every
 
 
 def as_frame(newdata: Any, terms: Terms | None, names: list[str]) -> pd.DataFrame:

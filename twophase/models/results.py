@@ -272,7 +272,7 @@ class Results(Stored, WaldTests, tag="fit"):
             own = Covariates(self.model.exog, self.model.offset)
             return sample.like_data(self.linear_predictor(own))
         profiles = self.profiles(exog)
-        eta = profiles.spread(self.linear_predictor(profiles.covariates))
+        eta = profiles.for_every_row(self.linear_predictor(profiles.covariates))
         return pd.Series(eta, profiles.frame.index)
 
     @cached_property

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from twophase._storage.files import target_of, write_atomically
-from twophase.planning.study import Record
+from twophase.planning.replicate import Record
 
 FORMAT = "twophase checkpoint"
 VERSION = 1

@@ -14,7 +14,7 @@ from twophase._support.messages import check_alpha, check_choice, check_count, c
 from twophase._support.parallel import Seed, check_replicates, draw_entropy
 from twophase._support.warnings import TwoPhaseWarning, warn
 from twophase.designs.base import Design
-from twophase.planning.candidates import SMALLEST_BUDGET, Candidates, Draw
+from twophase.planning.built_in_designs import SMALLEST_BUDGET, BuiltInDesigns, Draw
 from twophase.planning.comparison import DesignComparison
 from twophase.planning.marker import AssumedMarker, MarkerGivenCohort
 from twophase.planning.planned_model import PlannedModel, plan_model
@@ -109,12 +109,16 @@ def compare_designs(
         if budget > size:
             raise ValueError(f"budget is {budget:,}, but the cohort has {size:,} subjects.")
     markers = MarkerGivenCohort(marker, model, generator)
-    candidates = Candidates(markers, term, generator)
-    makers, pairs = _choose(candidates, designs, estimators, own_designs or {}, budget or size // 2)
+    built_in_designs = BuiltInDesigns(markers, term, generator)
+    samplers, pairs = _choose(
+        built_in_designs, designs, estimators, own_designs or {}, budget or size // 2
+    )
     analyst = Analyst(model, list(marker.correlation))
-    trial = Trial(markers, analyst, makers, term, alpha, draw_entropy(generator), n_jobs, progress)
+    trial = Trial(
+        markers, analyst, samplers, term, alpha, draw_entropy(generator), n_jobs, progress
+    )
 
-    smallest, notes = _affordable(candidates, pairs, budget or size)
+    smallest, notes = _affordable(built_in_designs, pairs, budget or size)
     found = trial.run(dict.fromkeys(smallest, budget) if budget else {}, replicates)
     full = found.pop(FULL_COHORT)
     notes += _check_full_cohort(trial, full, None if budget else power)
@@ -132,7 +136,7 @@ def compare_designs(
         notes.append(f"Left out for missing values: {counted(len(data) - len(model.rows), 'row')}.")
     facts = {
         "Model": formula,
-        "Cohort": f"{size:,} subjects, of whom {candidates.cases:,} have an event",
+        "Cohort": f"{size:,} subjects, of whom {built_in_designs.cases:,} have an event",
         "Marker": str(marker),
         "Assumed effect": f"{trial.effect:.4g} for {term}",
         **({"Budget": budget} if budget else {"Power wanted": f"{power:g}"}),
@@ -140,14 +144,14 @@ def compare_designs(
         "Replicates": replicates,
     }
     table = _tabulate(_ranked(found, budget is None) | {FULL_COHORT: full}, power, trial.effect)
-    return DesignComparison(table, facts, notes, power, budget is None, makers)
+    return DesignComparison(table, facts, notes, power, budget is None, samplers)
 
 
 def _affordable(
-    candidates: Candidates, pairs: list[Pair], budget: int
+    built_in_designs: BuiltInDesigns, pairs: list[Pair], budget: int
 ) -> tuple[dict[Pair, int], list[str]]:
     """Return the smallest budget of each pair that this one allows, and notes on the others."""
-    fewest = {pair.design: candidates.smallest_budget(pair.design) for pair in pairs}
+    fewest = {pair.design: built_in_designs.smallest_budget(pair.design) for pair in pairs}
     notes = [
         f"{name!r} is left out: it takes every case, and so needs at least {count:,} assays."
         for name, count in fewest.items()
@@ -168,22 +172,22 @@ def _read_term(model: PlannedModel, term: str | None) -> str:
 
 
 def _choose(
-    candidates: Candidates,
+    built_in_designs: BuiltInDesigns,
     designs: str | Sequence[str] | None,
     estimators: str | Sequence[str] | None,
     own_designs: Mapping[str, OwnDesign],
     budget: int,
 ) -> tuple[dict[str, Callable[[int], Draw]], list[Pair]]:
-    """Return the makers of the chosen designs, and the pairs of those with a valid estimator."""
-    built_in, model = candidates.makers(), candidates.model
+    """Return the samplers of the chosen designs, and the pairs of those with a valid estimator."""
+    built_in, model = built_in_designs.samplers(), built_in_designs.model
     names = _read_names(f"For a {model.kind} outcome, each of designs", designs, built_in, built_in)
     wanted = _read_names("Each of estimators", estimators, ESTIMATORS, _DEFAULT_ESTIMATORS)
     chosen = {name: built_in[name] for name in names}
     for name, function in own_designs.items():
         if name in (*built_in, FULL_COHORT.design):
             raise ValueError(f"own_designs has {name!r}, which is a built-in design's name.")
-        maker = partial(_own_maker, function, model.data)
-        chosen[name] = maker, _valid_for(maker(budget)(rng=np.random.default_rng(0)), model)
+        sampler = partial(_own_sampler, function, model.data)
+        chosen[name] = sampler, _valid_for(sampler(budget)(rng=np.random.default_rng(0)), model)
     if estimators is None and not model.subjects.one_row_each:
         wanted.remove("sieve")  # it takes one row a subject
     pairs = [
@@ -194,7 +198,7 @@ def _choose(
         raise ValueError(
             f"None of the estimators suits any of the designs. Valid are {valid_ones}."
         )
-    return {name: maker for name, (maker, _) in chosen.items()}, pairs
+    return {name: sampler for name, (sampler, _) in chosen.items()}, pairs
 
 
 def _read_names(
@@ -206,7 +210,7 @@ def _read_names(
     return names
 
 
-def _own_maker(function: OwnDesign, data: pd.DataFrame, budget: int) -> Draw:
+def _own_sampler(function: OwnDesign, data: pd.DataFrame, budget: int) -> Draw:
     return lambda rng: function(data.copy(), budget, rng)
 
 

@@ -13,7 +13,7 @@ from twophase._support.messages import check_choice
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents, Report
 from twophase.designs.base import Design
-from twophase.planning.candidates import Draw
+from twophase.planning.built_in_designs import Draw
 from twophase.planning.plots import dot_plot
 from twophase.planning.simulation import with_error
 
@@ -38,7 +38,7 @@ class DesignComparison(Stored, tag="comparison of designs"):
         Designs that the budget rules out, failures, and assumptions that the cohort contradicts.
     """
 
-    _transient = ("makers",)
+    _transient = ("samplers",)
 
     def __init__(
         self,
@@ -47,14 +47,14 @@ class DesignComparison(Stored, tag="comparison of designs"):
         notes: list[str],
         power: float,
         is_reverse: bool,
-        makers: Mapping[str, Callable[[int], Draw]],
+        samplers: Mapping[str, Callable[[int], Draw]],
     ) -> None:
         self.table, self.facts, self.notes = table, facts, notes
         self.power, self.is_reverse = power, is_reverse
-        self.makers: Mapping[str, Callable[[int], Draw]] | None = makers
+        self.samplers: Mapping[str, Callable[[int], Draw]] | None = samplers
 
     def _restored(self) -> None:
-        self.makers = None
+        self.samplers = None
 
     def __repr__(self) -> str:
         return f"<DesignComparison: {len(self.table) - 1} pairs of a design and an estimator>"
@@ -108,7 +108,7 @@ class DesignComparison(Stored, tag="comparison of designs"):
         self, design: str | None = None, estimator: str | None = None, *, rng: Seed = None
     ) -> Design:
         """Draw the real sample: of the first row, or of the first with that design and estimator."""
-        if self.makers is None:
+        if self.samplers is None:
             raise ValueError(
                 "The cohort is not saved with a comparison; run compare_designs again."
             )
@@ -119,6 +119,6 @@ class DesignComparison(Stored, tag="comparison of designs"):
                 rows = rows[rows[name] == value]
         if not len(rows):
             raise ValueError("No design could be analysed; see the notes in summary().")
-        return self.makers[rows["design"].iloc[0]](int(rows["budget"].iloc[0]))(
+        return self.samplers[rows["design"].iloc[0]](int(rows["budget"].iloc[0]))(
             rng=np.random.default_rng(rng)
         )

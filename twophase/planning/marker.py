@@ -124,8 +124,8 @@ class MarkerGivenCohort:
         self.model = model
         covariates, correlations = _related_columns(marker, model)
         if marker.prevalence is None:
-            self.expected, spread = _normal_mean(covariates, correlations, marker)
-            self.centres, self.steps = self.expected, spread * _LATTICE
+            self.expected, sd = _normal_mean(covariates, correlations, marker)
+            self.centres, self.steps = self.expected, sd * _LATTICE
             prior = -(_LATTICE**2) / 2 + np.zeros((len(self.centres), 1))
         else:
             log_odds = _log_odds(covariates, correlations, marker.prevalence, marker)

@@ -17,9 +17,9 @@ from twophase._support.messages import check_alpha, check_choice, some
 from twophase._support.parallel import Seed, check_replicates, draw_entropy, run_replicates
 from twophase._support.warnings import ConvergenceWarning, TwoPhaseWarning, warn
 from twophase.planning.checkpoint import Checkpoint, first_difference, sole_writer
-from twophase.planning.readings import FIELDS, UNNAMED, read_outcome
+from twophase.planning.estimates import FIELDS, UNNAMED, read_outcome
+from twophase.planning.replicate import Analysis, Record, Resampler, Study
 from twophase.planning.simulation import Simulation
-from twophase.planning.study import Analysis, Record, Resampler, Study
 from twophase.planning.tally import Tally
 
 _EVERY_TERM = None
@@ -95,7 +95,7 @@ def simulate(
     nulls, _ = _read_values(null, "null")
     if reference is not None and not any(reference.startswith(f"{name}: ") for name in analyses):
         check_choice("reference", reference, analyses)
-    make, source = _cohort_maker(make_cohort, resample, id, size)
+    make, source = _cohort_source(make_cohort, resample, id, size)
     study = Study(make, dict(analyses), alpha, None if resample else variances)
     tally, entropy, saved = Tally(analyses, len(FIELDS) + (not resample)), draw_entropy(rng), None
     with nullcontext() if checkpoint is None else sole_writer(checkpoint):
@@ -156,7 +156,7 @@ def _check_analyses(analyses: Any) -> None:
             )
 
 
-def _cohort_maker(
+def _cohort_source(
     cohort: Any, resample: bool, id: str | None, size: int | None
 ) -> tuple[Callable[[np.random.Generator], Any], str]:
     if callable(cohort):

@@ -14,10 +14,10 @@ from twophase._storage.stored import Stored
 from twophase._support.messages import check_choice, check_count, counted, some
 from twophase._support.parallel import replicate_rng
 from twophase._support.report import Contents, Report, format_number
+from twophase.planning.estimates import FIELDS
 from twophase.planning.performance import MEASURES, performance, relative_efficiency
 from twophase.planning.plots import dot_plot
-from twophase.planning.readings import FIELDS
-from twophase.planning.study import Study
+from twophase.planning.replicate import Study
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from twophase._numerics.arrays import Floats
-from twophase.planning.study import Record
+from twophase.planning.replicate import Record
 
 NOT_FINITE = "An estimate or its standard error is not finite."
 

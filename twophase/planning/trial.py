@@ -15,18 +15,18 @@ from scipy.special import chdtrc, ndtri
 from twophase._numerics.arrays import Floats
 from twophase._support.warnings import ConvergenceWarning, ImputationWarning, SieveWarning
 from twophase.designs.base import Design
-from twophase.imputation.model import MultipleImputation
-from twophase.imputation.raking import rake
+from twophase.missing.imputation.model import MultipleImputation
+from twophase.missing.sieve.cox import SieveCoxPH
+from twophase.missing.sieve.glm import SieveGLM
 from twophase.models.conditional_logit.model import ConditionalLogit
-from twophase.models.sieve.cox import SieveCoxPH
-from twophase.models.sieve.glm import SieveGLM
-from twophase.planning.candidates import Draw
+from twophase.planning.built_in_designs import Draw
 from twophase.planning.marker import MarkerGivenCohort
 from twophase.planning.performance import Figure, mean
 from twophase.planning.planned_model import PlannedModel
 from twophase.planning.power import PowerCurve, wald_power
 from twophase.planning.simulate import simulate
 from twophase.planning.simulation import Simulation
+from twophase.raking.rake import rake
 
 ESTIMATORS = ("weighted", "conditional", "sieve", "ACML", "raked", "imputation")
 _ASSAYS, _LINEAR = "(assays)", "(first-order error)"
@@ -163,7 +163,7 @@ class Trial:
 
     markers: MarkerGivenCohort
     analyst: Analyst
-    makers: Mapping[str, Callable[[int], Draw]]
+    samplers: Mapping[str, Callable[[int], Draw]]
     term: str
     alpha: float
     entropy: int
@@ -182,7 +182,7 @@ class Trial:
             FULL_COHORT: len(self.markers.model.subjects),
             **budgets,
         }  # first, for its warnings
-        draws = {(name, budget): self.makers[name](budget) for name, budget in sized}
+        draws = {(name, budget): self.samplers[name](budget) for name, budget in sized}
         analyses = {
             str(pair): partial(self.analyst, draws.get((pair.design, budget)), pair.estimator)
             for pair, budget in budgets.items()

@@ -21,7 +21,7 @@ class HazardInfluence:
         order, and in the baseline hazard's jump at each slot.
         """
         at = self.at
-        per_event = at.sets.spread(on_jumps)
+        per_event = at.sets.by_event(on_jumps)
         gradient = at.likelihood.x @ on_predictor[at.sets.order] - at.means @ (at.jumps * per_event)
         direction = solve_information(at.information, gradient)
         event_part, risk_part = at.hazard_parts(per_event[None])

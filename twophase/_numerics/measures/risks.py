@@ -113,7 +113,7 @@ def _width(status: Status, values: Floats, mass: Floats, per_logit: float = 1.0)
     subjects as crossing a cut that they are nowhere near.
     """
     shares = mass / mass.sum()
-    spread = np.sqrt(shares @ (values - shares @ values) ** 2)
+    sd = np.sqrt(shares @ (values - shares @ values) ** 2)
     cases = int(status.is_case.sum())
     moved = per_logit / np.sqrt(max(min(cases, len(values) - cases), 1))
-    return float(min(moved, 0.9 * spread * (shares @ shares) ** 0.2))
+    return float(min(moved, 0.9 * sd * (shares @ shares) ** 0.2))

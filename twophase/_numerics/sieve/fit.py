@@ -49,11 +49,11 @@ class StandardisedSieve:
         is_cheap = (np.ptp(columns.features, axis=1) == 0)[columns.feature_of]
         cheap = columns.cheap * columns.features[columns.feature_of, :1]
         mean = np.where(is_cheap, cheap.mean(axis=1), values.mean(axis=1))
-        spread = np.where(is_cheap, cheap.std(axis=1), values.std(axis=1))
-        constant = spread <= 1e-12 * np.abs(mean)
+        sd = np.where(is_cheap, cheap.std(axis=1), values.std(axis=1))
+        constant = sd <= 1e-12 * np.abs(mean)
         has_level = isinstance(outcome, ProportionalHazards) or bool(constant.any())
         self.centre = np.where(constant, 0.0, mean) if has_level else np.zeros(len(mean))
-        scale = np.hypot(spread, mean - self.centre)
+        scale = np.hypot(sd, mean - self.centre)
         self._constant = constant
 
         self._unit = 1.0
@@ -179,10 +179,10 @@ def _centred_terms(columns: Products, centre: Floats, scale: Floats) -> tuple[Pr
     features, feature_of = columns.features, columns.feature_of
     varies = np.ptp(features, axis=1) > 0
     mean = np.where(varies, features.mean(axis=1), features[:, 0])
-    spread = features.std(axis=1)
-    standardised = (features[varies] - mean[varies, None]) / spread[varies, None]
+    sd = features.std(axis=1)
+    standardised = (features[varies] - mean[varies, None]) / sd[varies, None]
     on_constant = (columns.cheap * mean[feature_of, None] - centre[:, None]) / scale[:, None]
-    on_feature = columns.cheap * (spread[feature_of] / scale)[:, None]
+    on_feature = columns.cheap * (sd[feature_of] / scale)[:, None]
     first: Ints = np.flatnonzero(np.abs(on_constant).max(axis=1) > 0)
     second: Ints = np.flatnonzero(varies[feature_of])
     terms = Products(

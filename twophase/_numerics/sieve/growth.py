@@ -29,7 +29,7 @@ _MISFIT_KNOTS = 3
 _WINSOR = 4.0
 
 # The conditions that a term multiplies: one twice for a curve, and none for a fitted index.
-Makers = tuple[int, ...]
+TermFactors = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class GrownSieve:
     selection_pvalues: Floats
     confounding: float = 0.0  # the share of the sample's residuals that the conditions explain
     misfit: Misfit | None = None
-    misfit_makers: tuple[Makers, ...] = ()
+    misfit_factors: tuple[TermFactors, ...] = ()
 
 
 def fit_default_sieve(
@@ -53,8 +53,8 @@ def fit_default_sieve(
 ) -> GrownSieve:
     """Fit with a tilt on ``conditions`` (variables by subjects, none of them redundant).
 
-    Each suspect is a block of variables that the sieve may not condition on because they involve
-    the outcome. Its p-value tests whether it still predicts the expensive covariates.
+    Each of ``outcome_dependent`` is a block of selection variables, on which the sieve may not
+    condition. Its p-value tests whether it still predicts the expensive covariates.
     """
     measured = np.flatnonzero(problem.point >= 0)
     points = problem.point[measured]
@@ -102,12 +102,12 @@ def fit_default_sieve(
     fit = sieve.summarise(replace(maximum, iterations=iterations + maximum.iterations))
     if not first:
         return GrownSieve(fit, 0, pvalues)
-    cheap, makers = _candidates(
+    cheap, factors = _candidates(
         sieve, maximum.params, linear, len(primary), _MISFIT_KNOTS, _MAX_PAIRED
     )
     varying = np.flatnonzero(cheap.std(axis=1) > 0.5)
     misfit = find_misfit(problem, fit, cheap[varying])
-    lacking = tuple(makers[varying[term]] for term in misfit.terms) if misfit else ()
+    lacking = tuple(factors[varying[term]] for term in misfit.terms) if misfit else ()
     confounding = tests.confounding(linear[:, measured])
     return GrownSieve(fit, len(tilt) - first, pvalues, confounding, misfit, lacking)
 
@@ -197,7 +197,7 @@ def _candidates(
     features: int,
     knots: int,
     most_curved: int,
-) -> tuple[Floats, list[Makers]]:
+) -> tuple[Floats, list[TermFactors]]:
     """Return the linear variables, each feature's fitted index, and then curves and products.
 
     Where the variables are many, those most related to the expensive covariates are used.
@@ -217,13 +217,13 @@ def _candidates(
     ]
     pairs = list(combinations(sorted(ranked[:_MAX_PAIRED]), 2))
 
-    makers: list[Makers] = [(row,) for row in range(len(linear))] + [()] * features
-    cheap = np.empty((len(makers) + len(curved) * (2 + knots) + len(pairs), linear.shape[1]))
-    cheap[: len(makers)] = np.vstack([linear, indexes])
+    factors: list[TermFactors] = [(row,) for row in range(len(linear))] + [()] * features
+    cheap = np.empty((len(factors) + len(curved) * (2 + knots) + len(pairs), linear.shape[1]))
+    cheap[: len(factors)] = np.vstack([linear, indexes])
 
-    def add(terms: Floats, made_by: Makers) -> None:
-        cheap[len(makers) : len(makers) + len(terms)] = _standardise(terms)
-        makers.extend([made_by] * len(terms))
+    def add(terms: Floats, product_of: TermFactors) -> None:
+        cheap[len(factors) : len(factors) + len(terms)] = _standardise(terms)
+        factors.extend([product_of] * len(terms))
 
     for number in curved:
         row = smooth[number]
@@ -232,7 +232,7 @@ def _candidates(
         add(terms, (number, number) if number < len(linear) else ())
     for a, b in pairs:
         add(smooth[[a]] * smooth[b], (a, b))
-    return cheap, makers
+    return cheap, factors
 
 
 def _shape_features(features: Floats, points: Ints) -> Floats:
@@ -263,5 +263,5 @@ def _row_of(rows: Floats, row: Floats) -> int:
 
 
 def _standardise(rows: Floats, among: Ints | slice = slice(None)) -> Floats:
-    spread = rows[:, among].std(axis=1, keepdims=True)
-    return (rows - rows[:, among].mean(axis=1, keepdims=True)) / np.where(spread > 0, spread, 1.0)
+    sd = rows[:, among].std(axis=1, keepdims=True)
+    return (rows - rows[:, among].mean(axis=1, keepdims=True)) / np.where(sd > 0, sd, 1.0)

@@ -132,15 +132,15 @@ def add_unmeasured(
         return
     nuisance_mean = np.einsum("rn,rn->n", posterior, density.nuisance_score)
     centred = nuisance_mean - density.nuisance_score
-    spread = posterior * centred
-    missing = np.einsum("rn,rn->n", spread, centred)
+    weighted = posterior * centred
+    missing = np.einsum("rn,rn->n", weighted, centred)
     sums.nuisance_score[block.subjects] = nuisance_mean
     sums.nuisance_missing[block.subjects] = missing
     if density.nuisance_curvature is not None:
         complete = np.einsum("rn,rn->", posterior, density.nuisance_curvature)
         sums.information[terms, terms] += complete - missing.sum()
     with_channels = np.vstack(
-        [own @ (posterior * density.mixed_curvature + scored * centred), tilt @ spread]
+        [own @ (posterior * density.mixed_curvature + scored * centred), tilt @ weighted]
     )
     centred *= ratio
     cross = np.vstack(

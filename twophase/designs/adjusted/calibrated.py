@@ -14,11 +14,11 @@ from twophase._numerics.raking import independent_columns, raking_factors
 from twophase._numerics.scaling import standardize
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.adjusted.base import AdjustedDesign
-from twophase.designs.adjusted.reading import SubjectReader, refuse_placeholder
+from twophase.designs.adjusted.subject_reader import SubjectReader, refuse_placeholder
 from twophase.designs.base import Design
 from twophase.designs.reach import Analysis
 
-_COSTLY = 0.5  # the share of the effective sample size below which calibration is suspect
+_COSTLY = 0.5  # the share of the effective sample size below which calibration gives a warning
 _MOST_LEVERAGE = 0.9
 _ROUNDING = 1e-7  # influence values add up to 0, and should be shown so
 _RIDGE = 1e-10  # an auxiliary may be constant within cells
@@ -162,8 +162,8 @@ class Calibrated(AdjustedDesign, tag="calibrated design"):
         """
         factors = (self.factors / (1 - np.minimum(self._leverage, _MOST_LEVERAGE)))[:, None]
         residuals = influence - self._x.T @ (self._slopes @ influence)
-        spread = factors * self.parent.phase_two(factors * residuals)
-        return spread - self._slopes.T @ (self._x @ spread)
+        applied = factors * self.parent.phase_two(factors * residuals)
+        return applied - self._slopes.T @ (self._x @ applied)
 
     def _adjust(self, multiplicity: Floats, weights: Floats) -> Floats:
         factors, culprit = raking_factors(self._x, weights, self._scaled @ multiplicity)

@@ -24,8 +24,8 @@ from twophase._numerics.raking import independent_columns
 from twophase._numerics.scaling import standardize
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.adjusted.base import AdjustedDesign
-from twophase.designs.adjusted.reading import SubjectReader
 from twophase.designs.adjusted.response import NO_CHANCE, ResponseModel, ResponseStrata
+from twophase.designs.adjusted.subject_reader import SubjectReader
 from twophase.designs.base import Design
 from twophase.designs.cells import split_by_case
 

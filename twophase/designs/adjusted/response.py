@@ -80,9 +80,9 @@ class ResponseStrata(Stored, tag="response strata"):
     def linearize(self, values: Floats) -> Floats:
         """Give everyone their stratum's mean, and the observed their stretched residual too."""
         means = group_sums(self._codes, self._shares[:, None] * values, len(self.strata))
-        spread = means[self.strata.codes]
-        spread[self.observed] += self._stretch * (values - means[self._codes])
-        return spread
+        every = means[self.strata.codes]
+        every[self.observed] += self._stretch * (values - means[self._codes])
+        return every
 
     def adjoint(self, values: Floats) -> Floats:
         """Apply the transpose of ``linearize``."""
@@ -130,9 +130,9 @@ class ResponseModel(Stored, tag="response model"):
     def linearize(self, values: Floats) -> Floats:
         """Inflate the observed values, and subtract the coefficients' influence on their total."""
         scores, slopes = self._correction
-        spread = -scores @ (slopes @ values)
-        spread[self.observed] += values / self.chances[self.observed, None]
-        return spread
+        every = -scores @ (slopes @ values)
+        every[self.observed] += values / self.chances[self.observed, None]
+        return every
 
     def adjoint(self, values: Floats) -> Floats:
         """Apply the transpose of ``linearize``."""

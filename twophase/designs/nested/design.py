@@ -17,6 +17,14 @@ from twophase._support.parallel import Seed
 from twophase.designs.base import Design, Replicate
 from twophase.designs.cells import split_by_case
 from twophase.designs.cohort import CohortReader
+from twophase.designs.nested.checks import (
+    check_declared_sample,
+    find_reach,
+    name_conditional_fit,
+    report_no_chance,
+    report_undeclared_matching,
+    report_unlikely_sample,
+)
 from twophase.designs.nested.control_rules import (
     conditional_obstacle,
     refuse_barred_cases,
@@ -25,14 +33,6 @@ from twophase.designs.nested.control_rules import (
     refuse_undeclared_rules,
 )
 from twophase.designs.nested.declared import read_sets
-from twophase.designs.nested.diagnostics import (
-    check_declared_sample,
-    find_reach,
-    name_conditional_fit,
-    report_no_chance,
-    report_undeclared_matching,
-    report_unlikely_sample,
-)
 from twophase.designs.nested.matching import MatchingRules
 from twophase.designs.nested.samuelsen import (
     SamuelsenSample,

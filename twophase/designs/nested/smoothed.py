@@ -25,7 +25,7 @@ from twophase._support.messages import counted, some
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design
 from twophase.designs.chance import BEYOND_CHANCE
-from twophase.designs.nested.diagnostics import find_reach, name_conditional_fit
+from twophase.designs.nested.checks import find_reach, name_conditional_fit
 from twophase.designs.nested.samuelsen import control_hazards
 from twophase.designs.nested.sets import SampledRiskSets, plan_sets
 from twophase.designs.reach import MOST_BIAS, Analysis, Reach
@@ -133,11 +133,11 @@ class SmoothedNestedCaseControl(Design, tag="smoothed nested design"):
         weighted = basis * (1 - 1 / weights[controls])
         slopes = solve_information(weighted @ basis.T, weighted @ residuals[controls])
         residuals[controls] -= basis.T @ slopes
-        spread = (weights - 1)[:, None] * residuals
+        applied = (weights - 1)[:, None] * residuals
         if self.source.case_fraction < 1:
             cases = ~controls[:, None]
-            spread = np.where(cases, self.source.phase_two(influence * cases), spread)
-        return spread
+            applied = np.where(cases, self.source.phase_two(influence * cases), applied)
+        return applied
 
     def reweight(self, multiplicity: Floats) -> Floats:
         """Fit the model again to the resampled cohort."""

@@ -302,7 +302,7 @@ class ConditionalLogit(Model, tag="conditional logit"):
         return self.likelihood(np.zeros(len(self.param_names)))
 
     def _at(self, params: ArrayLike) -> ConditionalLikelihoodAt:
-        return self.likelihood(read_params(params, self.param_names) * self.scaling.spread)
+        return self.likelihood(read_params(params, self.param_names) * self.scaling.sd)
 
     def loglike(self, params: ArrayLike) -> float:
         """Return the conditional log-likelihood."""
@@ -310,18 +310,18 @@ class ConditionalLogit(Model, tag="conditional logit"):
 
     def score(self, params: ArrayLike) -> Floats:
         """Return the gradient of ``loglike``."""
-        return self._at(params).score * self.scaling.spread
+        return self._at(params).score * self.scaling.sd
 
     def hessian(self, params: ArrayLike) -> Floats:
         """Return the Hessian of ``loglike``."""
-        return -self._at(params).information * np.outer(self.scaling.spread, self.scaling.spread)
+        return -self._at(params).information * np.outer(self.scaling.sd, self.scaling.sd)
 
     def score_obs(self, params: ArrayLike) -> Floats:
         """Return each analysed row's contribution to the score, over all the sets that it is in."""
         moments, likelihood = self._at(params).moments, self.likelihood
         centers = np.repeat(moments.means / likelihood.cases, self.matched.sizes, axis=1)
         residuals = (likelihood.x - centers) * (likelihood.is_case - moments.fitted)
-        return group_sums(self.matched.rows, residuals.T, len(self.endog)) * self.scaling.spread
+        return group_sums(self.matched.rows, residuals.T, len(self.endog)) * self.scaling.sd
 
     def _search(
         self, start: Floats | None, maxiter: int, weights: Floats | None = None
@@ -331,7 +331,7 @@ class ConditionalLogit(Model, tag="conditional logit"):
             lambda beta: (
                 self.likelihood(beta, weights) if start is not None or beta.any() else self._at_zero
             ),
-            np.zeros(len(self.param_names)) if start is None else start * self.scaling.spread,
+            np.zeros(len(self.param_names)) if start is None else start * self.scaling.sd,
             maxiter=maxiter,
             max_step=MAX_STEP,
         )
@@ -349,12 +349,12 @@ class ConditionalLogit(Model, tag="conditional logit"):
         return solution
 
     def _solution_at(self, params: Floats) -> ConditionalSolution:
-        return ConditionalSolution(self, params * self.scaling.spread, self._at(params))
+        return ConditionalSolution(self, params * self.scaling.sd, self._at(params))
 
     def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
         weights = self.matched.set_weights(self.sample, replicate)
         maximum, infinite = self._search(start, 100, weights)
-        return maximum.params / self.scaling.spread, infinite | (not maximum.converged)
+        return maximum.params / self.scaling.sd, infinite | (not maximum.converged)
 
     def _facts(self) -> dict[str, Any]:
         matched, cases = self.matched, self.likelihood.cases

@@ -15,10 +15,10 @@ from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.intervals import Intervals
 from twophase.designs.base import Replicate
-from twophase.models.baseline import Baseline
-from twophase.models.joint_errors import HazardErrors
 from twophase.models.profiles import Profiles
-from twophase.models.survival import SurvivalResults
+from twophase.models.survival.baseline import Baseline
+from twophase.models.survival.joint_errors import HazardErrors
+from twophase.models.survival.results import SurvivalResults
 
 
 class ConditionalLogitResults(SurvivalResults, tag="conditional logit fit"):
@@ -77,7 +77,7 @@ class ConditionalLogitResults(SurvivalResults, tag="conditional logit fit"):
             return super().predict()
         profiles = super().profiles(exog)  # which needs no matching stratum
         return pd.Series(
-            profiles.spread(self.linear_predictor(profiles.covariates)), profiles.frame.index
+            profiles.for_every_row(self.linear_predictor(profiles.covariates)), profiles.frame.index
         )
 
     def _fit_baseline(self) -> Baseline:
@@ -97,7 +97,7 @@ class ConditionalLogitResults(SurvivalResults, tag="conditional logit fit"):
     def _refit_baseline(self, replicate: Replicate, params: Floats) -> Floats:
         solution, model = self.solution, self.model
         weights = model.matched.set_weights(model.sample, replicate)
-        jumps = solution.jumps_at(params * solution.spread).jumps
+        jumps = solution.jumps_at(params * solution.sd).jumps
         return solution.by_slot(weights * jumps)
 
     def _window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:

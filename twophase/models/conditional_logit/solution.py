@@ -35,19 +35,19 @@ class ConditionalSolution(Solution):
     model: ConditionalLogit
 
     def __init__(self, model: ConditionalLogit, beta: Floats, at: ConditionalLikelihoodAt) -> None:
-        self.spread = model.scaling.spread
-        super().__init__(model, beta / self.spread, at.value)
+        self.sd = model.scaling.sd
+        super().__init__(model, beta / self.sd, at.value)
         self.beta, self.at = beta, at
 
     @cached_property
     def inverse_information(self) -> Floats:
         """The model-based covariance."""
-        return invert_information(self.at.information) / np.outer(self.spread, self.spread)
+        return invert_information(self.at.information) / np.outer(self.sd, self.sd)
 
     @cached_property
     def set_influence(self) -> Floats:
         """Each set's influence on the coefficients, K-by-p."""
-        return (self.at.set_scores.T * self.spread) @ self.inverse_information
+        return (self.at.set_scores.T * self.sd) @ self.inverse_information
 
     @cached_property
     def influence(self) -> Floats:
@@ -123,7 +123,7 @@ class ConditionalSolution(Solution):
         jumps = share * np.exp(less_one.log_totals - own.log_totals) / seen
         log_ratio = less_two.log_totals + own.log_totals - 2 * less_one.log_totals
         kept = np.exp(np.where(cases > 1, log_ratio, -np.inf)) * (1 + 1 / (sizes - cases + 1))
-        slopes = (less_one.means - own.means) * jumps * self.spread[:, None]
+        slopes = (less_one.means - own.means) * jumps * self.sd[:, None]
         return SetJumps(jumps, jumps**2 * (1 - kept), slopes)
 
     @cached_property

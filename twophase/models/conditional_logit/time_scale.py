@@ -11,7 +11,7 @@ from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.risk_sets import Slots
 from twophase._storage.stored import Stored
 from twophase.designs.nested.design import NestedCaseControl
-from twophase.models.baseline import has_delayed_entry, observed_spans
+from twophase.models.survival.baseline import has_delayed_entry, observed_spans
 
 WHO = "ConditionalLogit"
 TIME_ROUNDING = 1e-7  # a file may have stored the times as 4-byte floats

@@ -26,11 +26,11 @@ class CaseCohortWeighting(Weighting):
         self.design: Any = self.sample.design
         self.subcohort, self.unbiased = subcohort, unbiased
 
-    def spread(self, units: Floats, cov_type: str) -> Floats:
+    def apply_variance(self, units: Floats, cov_type: str) -> Floats:
         """Apply the variance operator: phase two's alone for the published variance."""
         if self.is_model_based(cov_type):
             return self.design.phase_two(units, unbiased=self.unbiased)
-        return super().spread(units, cov_type)
+        return super().apply_variance(units, cov_type)
 
     def is_model_based(self, cov_type: str) -> bool:
         """Say whether phase one's variance comes from the information."""
@@ -68,7 +68,7 @@ class SubcohortWeighting(CaseCohortWeighting):
         sets, at_risk = self.risk_sets, self._row_weights(self._member_weights(replicate))
         events = self._event_weights(replicate)
         # Where none of the subcohort is at risk, the cases make up their own risk set.
-        deserted = sets.spread(sets.intervals.totals((at_risk > 0).astype(np.float64))) == 0
+        deserted = sets.by_event(sets.intervals.totals((at_risk > 0).astype(np.float64))) == 0
         own = np.where(deserted, events, at_risk[sets.events]) if deserted.any() else None
         return self._likelihood(at_risk, efron=False, event_weights=events, own_weights=own)
 
@@ -83,11 +83,11 @@ class SubcohortWeighting(CaseCohortWeighting):
             return self.sample.by_subject(risk_part.T, self.subjects)[self.members]
         return self.influence(event_part, risk_part)
 
-    def spread(self, units: Floats, cov_type: str) -> Floats:
+    def apply_variance(self, units: Floats, cov_type: str) -> Floats:
         """Apply the variance operator: the subcohort's for the published variance."""
         if self.is_model_based(cov_type):
             return self.subcohort.phase_two(units, unbiased=self.unbiased)
-        return super().spread(units, cov_type)
+        return super().apply_variance(units, cov_type)
 
 
 class PrenticeWeighting(SubcohortWeighting):

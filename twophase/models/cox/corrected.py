@@ -76,7 +76,7 @@ class JackknifedSolution(CoxSolution):
     @cached_property
     def influence(self) -> Floats:
         """Unweighted influence values by subject."""
-        return self._inflated[0] / self.spread
+        return self._inflated[0] / self.sd
 
     def units(self, cov_type: str) -> Floats:
         """Return the values by subject that the standardized coefficients' variance is made of."""
@@ -89,7 +89,7 @@ class CorrectedSolution(JackknifedSolution):
     def correct(self, step: Floats | float | None = None) -> None:
         """Apply the corrections, and move the baseline to the new estimates."""
         super().correct(step)
-        self.beta = self.params * self.spread
+        self.beta = self.params * self.sd
         del self.at
 
     def _correction(self) -> Floats:
@@ -107,4 +107,4 @@ class CorrectedSolution(JackknifedSolution):
         if shares.subjects is None:
             curvature = replace(curvature, subjects=plain.subjects)
         step = bias_step(influence, inverse, curvature, plain.sample.design.phase_two_for_bias)
-        return within_reach(step + inverse @ balance.score, plain.x) / self.spread
+        return within_reach(step + inverse @ balance.score, plain.x) / self.sd

@@ -27,9 +27,9 @@ from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
 from twophase.models.conditional_logit.records import refuse_mixed_batches
-from twophase.models.cox.candidates import CoxCandidates
 from twophase.models.cox.corrected import CorrectedSolution, JackknifedSolution
 from twophase.models.cox.estimators import ESTIMATORS, choose_weighting
+from twophase.models.cox.outcome_likelihood import CoxOutcomeLikelihood
 from twophase.models.cox.results import CoxPHResults
 from twophase.models.cox.solution import MAX_STEP, CoxSolution
 from twophase.models.cox.weighting import Weighting
@@ -222,7 +222,7 @@ class CoxPH(Model, tag="Cox model"):
         return self._objective(np.zeros(len(self.param_names))).information
 
     def _standardized(self, params: ArrayLike) -> Floats:
-        return read_params(params, self.param_names) * self.scaling.spread
+        return read_params(params, self.param_names) * self.scaling.sd
 
     def _at(self, params: ArrayLike) -> PartialLikelihoodAt:
         return self._objective(self._standardized(params))
@@ -233,11 +233,11 @@ class CoxPH(Model, tag="Cox model"):
 
     def score(self, params: ArrayLike) -> Floats:
         """Return the gradient of ``loglike``."""
-        return self._at(params).score * self.scaling.spread
+        return self._at(params).score * self.scaling.sd
 
     def hessian(self, params: ArrayLike) -> Floats:
         """Return the Hessian of ``loglike``."""
-        return -self._at(params).information * np.outer(self.scaling.spread, self.scaling.spread)
+        return -self._at(params).information * np.outer(self.scaling.sd, self.scaling.sd)
 
     def score_obs(self, params: ArrayLike) -> Floats:
         """Return each analysed row's weighted contribution to the score."""
@@ -251,7 +251,7 @@ class CoxPH(Model, tag="Cox model"):
         event_part, residuals = at.score_parts()
         residuals *= risk_weights
         residuals[:, at.sets.events] += event_part * event_weights
-        return residuals.T[np.argsort(at.sets.order)] * self.scaling.spread
+        return residuals.T[np.argsort(at.sets.order)] * self.scaling.sd
 
     def _maximize(self, start: Floats | None, maxiter: int) -> CoxSolution:
         objective, zero = self._objective, np.zeros(len(self.param_names))
@@ -261,7 +261,7 @@ class CoxPH(Model, tag="Cox model"):
         self._refuse_collinear(null, objective.total_weight, f"constant {within}")
         maximum = maximize(
             lambda beta: unused.pop() if unused and start is None else objective(beta),
-            zero if start is None else start * self.scaling.spread,
+            zero if start is None else start * self.scaling.sd,
             maxiter=maxiter,
             max_step=MAX_STEP,
         )
@@ -306,14 +306,14 @@ class CoxPH(Model, tag="Cox model"):
             )
 
     def _solution_at(self, params: Floats) -> CoxSolution:
-        return self._solution(params * self.scaling.spread, self._at(params))
+        return self._solution(params * self.scaling.sd, self._at(params))
 
     def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
-        weighting, spread = self.weighting, self.scaling.spread
+        weighting, sd = self.weighting, self.scaling.sd
         objective = weighting.likelihood(replicate) or weighting.cohort_likelihood(replicate)
-        maximum = maximize(objective, start * spread, max_step=MAX_STEP)
+        maximum = maximize(objective, start * sd, max_step=MAX_STEP)
         lost = collapsed(maximum.at.information, self._null_information)
-        return maximum.params / spread, maximum.diverging | lost | (not maximum.converged)
+        return maximum.params / sd, maximum.diverging | lost | (not maximum.converged)
 
     def _default_cov_type(self) -> str:
         if self.estimator == "barlow":
@@ -321,8 +321,8 @@ class CoxPH(Model, tag="Cox model"):
         # A subject's repeated events are seldom independent, as the information takes them to be.
         return "robust" if self.recurrent and self.is_likelihood else super()._default_cov_type()
 
-    def _candidates(self, decoders: Any) -> CoxCandidates:
-        return CoxCandidates(self, decoders)
+    def _candidates(self, decoders: Any) -> CoxOutcomeLikelihood:
+        return CoxOutcomeLikelihood(self, decoders)
 
     def _facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"Events": int(self.status.sum())}

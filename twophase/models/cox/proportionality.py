@@ -41,7 +41,7 @@ def proportional_hazards_test(
         pairs = zip(at.score_parts(times), at.score_parts(), strict=True)
         event_part, risk_part = (timed - projection @ plain for timed, plain in pairs)
         units = weighting.units(event_part, risk_part, cov_type)
-        variance += units.T @ weighting.spread(units, cov_type)
+        variance += units.T @ weighting.apply_variance(units, cov_type)
         small_sample = Degrees.of(units, weighting.weights) if solution.model.is_corrected else None
     rows = {}
     for name, own in (terms | {"GLOBAL": list(range(len(score)))}).items():
@@ -60,7 +60,7 @@ def proportional_hazards_test(
 def _transformed_times(solution: CoxSolution, transform: str) -> Floats:
     """Return g(t) for each event, as the whole cohort would define it, ignoring strata."""
     at: PartialLikelihoodAt = solution.maximum
-    times = at.sets.spread(at.sets.slots.times)
+    times = at.sets.by_event(at.sets.slots.times)
     if transform == "identity":
         return times
     if transform == "log":

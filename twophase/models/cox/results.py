@@ -9,11 +9,11 @@ from scipy import stats
 from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
 from twophase.designs.base import Replicate
-from twophase.models.baseline import Baseline, has_delayed_entry, observed_spans
 from twophase.models.cox.proportionality import proportional_hazards_test
 from twophase.models.cox.solution import CoxSolution
-from twophase.models.joint_errors import HazardErrors
-from twophase.models.survival import SurvivalResults
+from twophase.models.survival.baseline import Baseline, has_delayed_entry, observed_spans
+from twophase.models.survival.joint_errors import HazardErrors
+from twophase.models.survival.results import SurvivalResults
 
 
 class CoxPHResults(SurvivalResults, tag="Cox fit"):
@@ -37,7 +37,7 @@ class CoxPHResults(SurvivalResults, tag="Cox fit"):
 
     def _refit_baseline(self, replicate: Replicate, params: Floats) -> Floats:
         model = self.model
-        at = model.weighting.cohort_likelihood(replicate)(params * model.scaling.spread)
+        at = model.weighting.cohort_likelihood(replicate)(params * model.scaling.sd)
         return at.sets.sum_events(at.jumps) * np.exp(self.baseline.shift - at.shift)
 
     def _window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
@@ -97,7 +97,7 @@ class CoxPHResults(SurvivalResults, tag="Cox fit"):
     def resid_schoenfeld(self) -> pd.DataFrame:
         """Each event's covariates less their mean in its risk set; NaN for censored rows."""
         at = self.solution.at
-        residuals = at.schoenfeld().T * self.solution.spread
+        residuals = at.schoenfeld().T * self.solution.sd
         rows = at.sets.order[at.sets.events]
         return self.model.sample.like_data(residuals, self.model.param_names, rows)
 

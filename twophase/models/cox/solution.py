@@ -24,13 +24,13 @@ _CHUNK_CELLS = 2**18
 
 
 class CoxSolution(Solution):
-    """The kernels work on standardized covariates; ``spread`` turns their results back."""
+    """The kernels work on standardized covariates; ``sd`` turns their results back."""
 
     model: CoxPH
 
     def __init__(self, model: CoxPH, beta: Floats, objective: PartialLikelihoodAt) -> None:
-        self.spread = model.scaling.spread
-        super().__init__(model, beta / self.spread, objective.value)
+        self.sd = model.scaling.sd
+        super().__init__(model, beta / self.sd, objective.value)
         self.beta = beta
         if objective.likelihood is model.cohort_likelihood:
             self.at = self.maximum = objective
@@ -72,13 +72,13 @@ class CoxSolution(Solution):
     @cached_property
     def inverse_information(self) -> Floats:
         """The model-based covariance."""
-        return self.scaled_inverse / np.outer(self.spread, self.spread)
+        return self.scaled_inverse / np.outer(self.sd, self.sd)
 
     @cached_property
     def influence(self) -> Floats:
         """Unweighted influence values by subject."""
         scores = self.weighting.influence(*self.maximum.score_parts())
-        return scores @ (self.scaled_inverse / self.spread)
+        return scores @ (self.scaled_inverse / self.sd)
 
     def units(self, cov_type: str) -> Floats:
         """Return the values by subject that the standardized coefficients' variance is made of."""
@@ -91,17 +91,17 @@ class CoxSolution(Solution):
             return self.inverse_information
         weighting, own = self.model.weighting, self.under(cov_type)
         units = own.units(cov_type)
-        scaled = units.T @ weighting.spread(units, cov_type)
+        scaled = units.T @ weighting.apply_variance(units, cov_type)
         if weighting.is_model_based(cov_type):
             scaled += own.scaled_inverse
-        return scaled / np.outer(self.spread, self.spread)
+        return scaled / np.outer(self.sd, self.sd)
 
     def hazard_and_slope(self, windows: Intervals) -> tuple[Floats, Floats]:
         """Return each window's hazard at ``maximum``, and its log's m-by-p slope in ``params``."""
         at = self.maximum
         per_slot = at.sets.sum_events(np.vstack([at.jumps, at.means * at.jumps]))
         sums = windows.integrals(per_slot, exact=windows.subtracts)
-        return sums[0], -(sums[1:] / sums[0]).T * self.spread
+        return sums[0], -(sums[1:] / sums[0]).T * self.sd
 
     def _hazard_parts(self, windows: Intervals) -> Iterator[tuple[slice, tuple[Floats, Floats]]]:
         """Yield a few windows at a time, and their hazards' parts at fixed coefficients."""
@@ -126,8 +126,8 @@ class CoxSolution(Solution):
     def hazard_influence(self, by_slot: Floats, by_params: Floats) -> Floats:
         """Return the subjects' influence on functions with these slopes in log jumps and params."""
         at = self.maximum
-        per_event = at.sets.spread(by_slot / at.sets.sum_events(at.jumps))
-        slope = by_params - (per_event * at.jumps) @ at.means.T * self.spread
+        per_event = at.sets.by_event(by_slot / at.sets.sum_events(at.jumps))
+        slope = by_params - (per_event * at.jumps) @ at.means.T * self.sd
         return self.weighting.influence(*at.hazard_parts(per_event)) + self.influence @ slope.T
 
     def window_moments(
@@ -144,11 +144,11 @@ class CoxSolution(Solution):
             per_slot = at.sets.sum_events(at.jumps / at.totals)
             own_variance += windows.integrals(per_slot, exact=windows.subtracts)
         if cov_type != "nonrobust":
-            coefficients = weighting.spread(self.units(cov_type), cov_type) / self.spread
+            coefficients = weighting.apply_variance(self.units(cov_type), cov_type) / self.sd
             for chunk, parts in self._hazard_parts(windows):
                 units = weighting.units(*parts, cov_type)
                 own_variance[chunk] += np.einsum(
-                    "ij,ij->j", units, weighting.spread(units, cov_type)
+                    "ij,ij->j", units, weighting.apply_variance(units, cov_type)
                 )
                 own_covariance[chunk] = units.T @ coefficients
         own_covariance /= hazard[:, None]

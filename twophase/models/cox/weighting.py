@@ -17,7 +17,7 @@ class Weighting:
     """Every sampled subject, with the design's weight, is in the risk sets of its follow-up.
 
     A statistic's *parts* are its derivatives in each event's weight (q-by-D) and in each row's
-    weight as a member of risk sets (q-by-n). Its variance is u' ``spread(u)`` for
+    weight as a member of risk sets (q-by-n). Its variance is u' ``apply_variance(u)`` for
     u = ``units(parts)``, plus its model-based variance where ``is_model_based``.
 
     Attributes
@@ -75,11 +75,9 @@ class Weighting:
         """Return the values by subject that the variance is made of."""
         return self.influence(event_part, risk_part)
 
-    def spread(self, units: Floats, cov_type: str) -> Floats:
+    def apply_variance(self, units: Floats, cov_type: str) -> Floats:
         """Apply the variance operator."""
-        return (
-            self.sample.sandwich(units) if cov_type == "robust" else self.sample.both_phases(units)
-        )
+        return self.sample.variance_operator(cov_type)(units)
 
     def is_model_based(self, cov_type: str) -> bool:
         """Say whether phase one's variance comes from the information."""

@@ -90,9 +90,11 @@ def marginal_effects(results: Any, variables: Sequence[str] | None, dummy: bool)
     estimates = changes.shares @ rows
     covariance = gradient.T @ results.covariance @ gradient
     if results.cov_type != "nonrobust":
-        spread = sample.sandwich if results.cov_type == "robust" else sample.both_phases
         own = sample.by_subject((rows - estimates) / model.row_weights.sum())
-        through_params, applied = results.solution.influence @ gradient, spread(own)
+        through_params, applied = (
+            results.solution.influence @ gradient,
+            sample.variance_operator(results.cov_type)(own),
+        )
         cross = through_params.T @ applied
         covariance += own.T @ applied + cross + cross.T
         if results.use_t:

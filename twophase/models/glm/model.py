@@ -29,8 +29,8 @@ from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import Model
-from twophase.models.glm.candidates import GLMCandidates
 from twophase.models.glm.family import GLMFamily
+from twophase.models.glm.outcome_likelihood import GLMOutcomeLikelihood
 from twophase.models.glm.results import GLMResults
 from twophase.models.glm.solution import GLMSolution
 from twophase.models.glm.standardized import Standardized
@@ -335,8 +335,8 @@ class GLM(Model, tag="GLM"):
     def _default_cov_type(self) -> str:
         return "robust" if self.clustered and self.is_likelihood else super()._default_cov_type()
 
-    def _candidates(self, decoders: Any) -> GLMCandidates:
-        return GLMCandidates(self, decoders)
+    def _candidates(self, decoders: Any) -> GLMOutcomeLikelihood:
+        return GLMOutcomeLikelihood(self, decoders)
 
     def _facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"Family": self.kind.description}

@@ -135,8 +135,8 @@ class GLMResults(Results, tag="GLM fit"):
     @property
     def resid_pearson(self) -> pd.Series:
         """The response residuals over the root of the variance function."""
-        spread = self.model.sample.like_data(np.sqrt(self.family.variance(self._mean)))
-        return (self.resid_response / spread).rename("pearson")
+        sd = self.model.sample.like_data(np.sqrt(self.family.variance(self._mean)))
+        return (self.resid_response / sd).rename("pearson")
 
     @property
     def resid_working(self) -> pd.Series:

@@ -55,10 +55,10 @@ class Standardized:
 
         intercept = _constant_column(exog)
         x, scaling = standardize(exog.T, center=intercept is not None)
-        to_params = np.diag(1 / scaling.spread)
+        to_params = np.diag(1 / scaling.sd)
         if intercept is not None:
             x[intercept] = 1.0
-            to_params[intercept] = -scaling.center / scaling.spread
+            to_params[intercept] = -scaling.center / scaling.sd
             to_params[intercept, intercept] = 1.0
             to_params[intercept] /= scaling.center[intercept]
         if unit != 1:

@@ -30,9 +30,9 @@ from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
 from twophase.models.base import MAXITER, Model, Solution
 from twophase.models.marginalized import formulas
-from twophase.models.marginalized.candidates import MarginalizedCandidates
 from twophase.models.marginalized.formulas import DEPENDENCE, Matrices, dependence_names
 from twophase.models.marginalized.layout import require_layout, sampling_chances
+from twophase.models.marginalized.outcome_likelihood import MarginalizedOutcomeLikelihood
 from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.marginalized.solution import MarginalizedSolution
 from twophase.models.marginalized.visits import VisitOrder, splits_by_subject, subject_functions
@@ -301,9 +301,9 @@ class MarginalizedTransition(Model, tag="marginalized model"):
 
     def for_sample(self, values: Floats) -> Floats:
         """Give every subject of ``sample.ids`` a row; zero for one with no visit analysed."""
-        spread = np.zeros((self.sample.count, *values.shape[1:]))
-        spread[self.sample.present] = values
-        return spread
+        every = np.zeros((self.sample.count, *values.shape[1:]))
+        every[self.sample.present] = values
+        return every
 
     def _at(self, params: Any, likelihood: Likelihood | None = None) -> Evaluation:
         grid = Quadrature(self.grid_level)
@@ -424,8 +424,8 @@ class MarginalizedTransition(Model, tag="marginalized model"):
         super()._report_failures(general)
         solution.report()
 
-    def _candidates(self, decoders: Any) -> MarginalizedCandidates:
-        return MarginalizedCandidates(self, decoders)
+    def _candidates(self, decoders: Any) -> MarginalizedOutcomeLikelihood:
+        return MarginalizedOutcomeLikelihood(self, decoders)
 
     def _facts(self) -> dict[str, Any]:
         counts = self.visits.counts

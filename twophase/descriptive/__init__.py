@@ -1,0 +1,1 @@
+"""Weighted curves and tables that describe the cohort."""

@@ -1,1 +1,0 @@
-"""Using the whole cohort: multiple imputation, and raking on imputed influence."""

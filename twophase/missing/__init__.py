@@ -1,0 +1,1 @@
+"""Estimators that model the expensive variables of those who were not measured."""

@@ -1,0 +1,1 @@
+"""Multiple imputation that is compatible with the analysis model."""

@@ -1,0 +1,222 @@
+"""What the imputed variables are regressed on.
+
+Leaving out a covariate of the analysis biases its coefficient, and leaving out a variable that
+selection depended on biases every coefficient. So both are added to the user's own terms.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from twophase._inputs.columns import Groups, has_column
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Terms
+from twophase._inputs.rows import Rows
+from twophase._numerics.arrays import Floats
+from twophase._numerics.scaling import first_dependent, standardize
+from twophase._storage.stored import Stored
+from twophase._support.messages import some
+from twophase.designs.base import Design
+from twophase.missing.imputation.template import ImputedCohort, outcome_columns, refuse_gaps
+from twophase.missing.sieve.conditions import Observed, gather_conditions, splits_outcome
+from twophase.missing.sieve.members import Members, Variable
+from twophase.models.outcome_likelihood import OutcomeLikelihood, columns_without
+
+_MEASURED_PER_PREDICTOR = 3
+_FEWEST_CENSORED = 10
+CENSORING = "censoring"
+
+
+@dataclass(frozen=True, eq=False)
+class ImputationPredictors(Stored, tag="imputation predictors"):
+    """``values`` is q-by-n, and starts with a constant.
+
+    ``outcome_dependent`` holds the selection variables that involve the outcome, and so cannot be
+    predictors.
+    """
+
+    values: Floats
+    columns: list[str]  # the variable behind each row of ``values``
+    outcome_dependent: dict[str, Floats]
+    notes: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        """The variables, each once, without the levels of a category."""
+        return list(dict.fromkeys(re.sub(r"\[.*?\](?=:|$)", "", own) for own in self.columns[1:]))
+
+    @property
+    def continuous(self) -> list[int]:
+        """The rows that are a whole variable, with more than two values."""
+        return [
+            place
+            for place, (name, own) in enumerate(zip(self.columns, self.values, strict=True))
+            if self.columns.count(name) == 1 and name != CENSORING and not _is_indicator(own)
+        ]
+
+    def with_curves(self, curves: dict[str, Floats]) -> ImputationPredictors:
+        """Add a second term to some of the variables."""
+        values = np.vstack([self.values, _scaled(np.array([*curves.values()]))[1:]])
+        columns = [*self.columns, *(f"a curve in {name}" for name in curves)]
+        return replace(self, values=values, columns=columns)
+
+
+def choose_predictors(
+    cohort: ImputedCohort,
+    outcome: OutcomeLikelihood,
+    design: Design | None,
+    impute: Sequence[Formula],
+    independent: list[str],
+) -> ImputationPredictors:
+    """Gather the user's terms, the model's cheap covariates and the selection variables."""
+    template = cohort.template
+    measured = min((variable.measured for variable in cohort.variables), key=np.count_nonzero)
+    for variable in cohort.variables:
+        if np.ptp(outcome.response[variable.measured]) == 0 < np.ptp(outcome.response):
+            raise ValueError(
+                f"Everyone with a value of {variable.name!r} has the same outcome, so its effect "
+                "cannot be estimated. Measure some subjects with other outcomes."
+            )
+    own = [*_model_variables(outcome), *_named_variables(outcome, impute)]
+    follow_up = getattr(template, "follow_up", None) if template.sample.one_row_each else None
+    observed = Observed(outcome.response, follow_up)
+    columns = outcome_columns(template.terms.formula)
+    if design is not None:
+        own += _other_endpoint(design.unadjusted, cohort, observed, columns)
+    early_exit = outcome.early_exit
+    if early_exit is not None:
+        own.append(Variable(CENSORING, (CENSORING,), early_exit[None]))
+        if np.count_nonzero(early_exit[measured] > 0) < _FEWEST_CENSORED:
+            independent = [*independent, CENSORING]
+    members = Members(template.sample, design, cohort.numbers)
+    rows, names, merged, outcome_dependent = gather_conditions(
+        own, None, independent, members, observed, columns, measured
+    )
+    kept = _independent(rows[:, measured])
+    if len(kept) < len(rows):
+        merged += [names[row] for row in np.setdiff1d(_independent(rows), kept).astype(np.intp)]
+    used = list(dict.fromkeys(names[row] for row in kept))
+    if _MEASURED_PER_PREDICTOR * len(kept) > measured.sum():
+        raise ValueError(
+            f"The imputation model has {len(kept):,} columns ({some(used)}) and only "
+            f"{measured.sum():,} measured subjects. List in independent= the variables that are "
+            "unrelated to those imputed, or use a smaller model."
+        )
+    sentences = {
+        "Levels with few measured subjects are merged in the imputation model: {}.": merged,
+        "Selection used {}, which involves the outcome and so is not a predictor. Any other variable "
+        "behind it must be named in impute=.": list(outcome_dependent),
+    }
+    notes = [text.format(", ".join(dict.fromkeys(n))) for text, n in sentences.items() if n]
+    if early_exit is not None and early_exit.max() > 0 and CENSORING not in used:
+        notes.append("Censoring is assumed unrelated to the imputed variables, given the others.")
+    behind = ["Intercept", *(names[row] for row in kept)]
+    return ImputationPredictors(_scaled(rows[kept]), behind, outcome_dependent, notes)
+
+
+def _model_variables(outcome: OutcomeLikelihood) -> list[Variable]:
+    """Return the model's cheap covariates, those that occur only beside an imputed one included."""
+    model, imputed = outcome.model, outcome.decoders.keys()
+    columns = [name for formula in outcome.formulas for name in formula.columns]
+    variables = [_variable(name, values, columns) for name, values in outcome.covariates.items()]
+    alone, beside = set(imputed), dict[str, None]()
+    for formula in outcome.formulas:
+        for term in formula.parsed.terms:
+            read = formula.columns_of(term)
+            if imputed & set(read):
+                beside |= dict.fromkeys(read)
+            else:
+                alone.update(read)
+    rows = Rows(model.frame, model.sample.rows)
+    for name in (name for name in beside if name not in alone and has_column(rows.data, name)):
+        if not rows.missing([name]):
+            variables += _variables_of(outcome, Formula.read(f"~ `{name}`", rows.data), rows)
+    return variables
+
+
+def _variable(name: str, values: Floats | Groups, columns: list[str]) -> Variable:
+    sources = [c for c in columns if re.search(rf"(?<!\w){re.escape(c)}(?!\w)", name)]
+    if isinstance(values, Groups):
+        return Variable(name, (name, *values.names), codes=values.codes)
+    return Variable(name, tuple(sources or [name]), values[None])
+
+
+def _variables_of(outcome: OutcomeLikelihood, formula: Formula, rows: Rows) -> list[Variable]:
+    terms, covariates = Terms.learn(formula, rows)
+    if covariates.offset is not None:
+        raise ValueError(f"impute={formula.text!r} cannot have an offset.")
+    return [
+        _variable(terms.names[p], outcome.subject_means(covariates.exog[:, p]), formula.columns)
+        for p in columns_without(terms, outcome.decoders)
+    ]
+
+
+def _named_variables(outcome: OutcomeLikelihood, impute: Sequence[Formula]) -> list[Variable]:
+    """Return the terms of the user's formulas. The chain already has the other imputed variables."""
+    model, variables = outcome.model, []
+    rows = Rows(model.frame, model.sample.rows)
+    for formula in impute:
+        for term in formula.parsed.terms:
+            read = formula.columns_of(term)
+            is_plain = len(term) == 1 and (
+                term[0].is_name or re.match(r"(C|(np\.)?log)\(", term[0].text)
+            )
+            if outcome.decoders.keys() & set(read) and not (is_plain and len(read) == 1):
+                raise ValueError(
+                    f"In impute={formula.text!r}, {':'.join(f.text for f in term)} uses an imputed "
+                    "variable. Those predict each other as main effects, whether named or not."
+                )
+        if not all(
+            len(term) == 1 and term[0].text in outcome.covariates for term in formula.parsed.terms
+        ):
+            refuse_gaps(formula.missing(rows, response=False), rows)
+            variables += _variables_of(outcome, formula, rows)
+    return [variable for variable in variables if variable.name not in outcome.covariates]
+
+
+def _other_endpoint(
+    design: Any, cohort: ImputedCohort, observed: Observed, columns: list[str]
+) -> list[Variable]:
+    """Return the outcome that the sample was drawn on, as far as it is not the model's own."""
+    if not design.outcome_names:
+        return []
+    name = design.outcome_names[0]
+    is_case = getattr(design, "is_case", None)
+    if is_case is not None and observed.is_binary:
+        theirs, own = is_case[cohort.numbers], observed.response == 1
+        if not (theirs & ~own).any():
+            return []
+        # Where every case of the model's was sampled as a case, only the other cases are news.
+        codes = (theirs if (own & ~theirs).any() else theirs & ~own).astype(np.intp)
+        return [Variable(name, (name,), codes=codes)]
+    cells: Any = getattr(design, "cells", None)
+    if name in columns or (is_case is None and cells is None):
+        return []
+    codes = (cells.codes if is_case is None else is_case.astype(np.intp))[cohort.numbers]
+    return [] if splits_outcome(codes, observed) else [Variable(name, (name,), codes=codes)]
+
+
+def _independent(rows: Floats) -> list[int]:
+    """Return the rows that say something that the earlier ones and a constant do not."""
+    scaled = standardize(rows)[0]
+    gram, kept = scaled @ scaled.T / rows.shape[1], list(range(len(rows)))
+    while found := first_dependent(gram[np.ix_(kept, kept)], 1e3):
+        del kept[found[0]]
+    return kept
+
+
+def _is_indicator(values: Floats) -> bool:
+    return bool(((values == values.min()) | (values == values.max())).all())
+
+
+def _scaled(rows: Floats) -> Floats:
+    """Add a constant, and give an indicator a range of one and anything else a spread of a half."""
+    scaled = standardize(rows)[0]
+    for own in scaled:
+        own /= np.ptp(own) if _is_indicator(own) else 2.0
+    return np.vstack([np.ones(rows.shape[1]), scaled])

@@ -1,0 +1,229 @@
+"""The whole cohort as imputation reads it, and the analysis model on stand-in values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from twophase._inputs.columns import as_indicator, has_column
+from twophase._inputs.formulas.formula import Formula, parse_for
+from twophase._inputs.formulas.memory import Represented
+from twophase._inputs.rows import Rows
+from twophase._inputs.subjects import Subjects
+from twophase._numerics.arrays import Floats, Ints, group_representatives
+from twophase._storage.stored import Stored
+from twophase._support.messages import counted, some
+from twophase.designs.adjusted.calibrated import require_whole_cohort
+from twophase.designs.base import Design
+from twophase.designs.population import ModelledCohort
+from twophase.designs.sample import Sample, check_design
+from twophase.missing.imputation.variables import (
+    ImputedVariable,
+    by_variable,
+    check_known,
+    read_target,
+    read_variable,
+    scale_in_model,
+)
+from twophase.models.marginalized.visits import SUBJECT_FUNCTIONS
+
+
+@dataclass(frozen=True, eq=False)
+class ImputedCohort(Stored, tag="imputed cohort"):
+    """The analysed subjects.
+
+    Attributes
+    ----------
+    template : the analysis model of the whole cohort, with measured values standing in for the
+        others. It holds the outcome, the cheap columns, and the levels and knots of the terms.
+    numbers : each subject's number in the design.
+    ranks : each subject's place in the order of the ids.
+    """
+
+    template: Any
+    variables: list[ImputedVariable]
+    numbers: Ints
+    ranks: Ints
+
+    def completed_values(self, imputed: dict[str, Floats], number: int) -> dict[str, Floats]:
+        """Return each variable (1-by-n), with row ``number`` of its ``imputed`` values filled in."""
+        values = {variable.name: variable.values[None].copy() for variable in self.variables}
+        for variable in self.variables:
+            values[variable.name][0, ~variable.known] = imputed[variable.name][number]
+        return values
+
+    def fill(self, data: pd.DataFrame, values: dict[str, Any]) -> pd.DataFrame:
+        """Return the data with a value for each analysed subject; other rows have none."""
+        sample = self.template.sample
+        subjects = np.full(len(data), -1)
+        subjects[sample.rows] = sample.subjects
+        columns = {
+            own.name: own.decode(np.append(values[own.name], np.nan)[subjects])
+            for own in self.variables
+        }
+        return data.assign(**columns)
+
+
+def read_cohort(
+    model: Any,
+    formula: str | Formula,
+    data: pd.DataFrame,
+    design: Design | None,
+    impute: Sequence[Formula],
+    settings: dict[str, Any],
+    options: dict[str, Any],
+    fitted: Callable[[Formula], Represented],
+) -> ImputedCohort:
+    """Read the imputed variables, and make the analysis model with its ``options``.
+
+    ``fitted`` gives the cohort's distribution under the imputation model of a formula.
+    """
+    formula = Formula.read(formula, data, SUBJECT_FUNCTIONS)
+    subjects, numbers, id = _find_subjects(data, design, options.get("id"))
+    positions = subjects.rows
+    if options.get("subset") is not None:
+        positions = positions[
+            as_indicator(Rows(data, positions).column(options["subset"], "subset"))
+        ]
+    targets = _read_targets(formula, data, impute, options)
+    names = list(targets)
+    limits, below = (
+        by_variable(settings[key], key, names) for key in ("detection_limit", "below_limit")
+    )
+    cheap = by_variable(dict.fromkeys(settings["cheap"]), "cheap", names)
+    sampled = positions
+    if design is not None:
+        sampled = positions[design.is_sampled[numbers[subjects.of_row[positions]]]]
+    variables, is_complete = [], True
+    for name, scale in targets.items():
+        rows = Rows(data, positions if name in cheap else sampled)
+        variables.append(
+            read_variable(name, scale, rows, subjects, limits.get(name), below.get(name))
+        )
+        check_known(variables[-1])
+        is_complete &= bool(variables[-1].known[subjects.of_row[sampled]].all())
+    if design is not None:
+        design.cohort.refuse_draw_flag(formula.required())
+        _refuse_missing(formula, Rows(data, positions), names, not subjects.one_row_each)
+
+    order = subjects.id_order()
+    filled = data.assign(
+        **{v.name: v.decode(v.stand_ins(order)[subjects.of_row]) for v in variables}
+    )
+    if len(subjects.rows) < len(data):  # wholly empty rows stay out, though they now have values
+        options = options | {"subset": np.isin(np.arange(len(data)), positions)}
+        filled = filled.assign(**{n: filled[n].where(subjects.of_row >= 0) for n in names})
+    formula = formula.about(
+        ModelledCohort(data, design, names, is_complete, partial(fitted, formula), id)
+    )
+    template = model.from_formula(formula, filled, None, **options | {"id": id})
+    sample = template.sample
+    analysed = subjects.of_row[sample.rows[group_representatives(sample.subjects, sample.count)]]
+    variables = [variable.take(analysed) for variable in variables]
+    if all(variable.known.all() for variable in variables):
+        raise ValueError(
+            f"Every subject has a value of {some(names)}, so there is nothing to impute. Imputation "
+            "needs the whole cohort, with a row for each unmeasured subject, and the design. A "
+            "subset= must be defined by cheap variables."
+        )
+    ranks = np.empty(len(subjects), dtype=np.intp)
+    ranks[order] = np.arange(len(order))
+    if len(analysed) < len(subjects):
+        ranks[analysed] = np.argsort(np.argsort(ranks[analysed]))
+        for variable in variables:
+            check_known(variable)
+    return ImputedCohort(template, variables, numbers[analysed], ranks[analysed])
+
+
+def _find_subjects(
+    data: pd.DataFrame, design: Design | None, id: Any
+) -> tuple[Subjects, Ints, Any]:
+    """Return the frame's subjects, their numbers in the design, and the id for the analysis."""
+    check_design(design)
+    if design is None:
+        subjects = Subjects.read(data, id)
+        return subjects, np.arange(len(subjects)), id
+    require_whole_cohort(design, "Imputation")
+    known = design.subjects
+    subjects, numbers = design.cohort.locate(data, np.zeros(len(known), dtype=bool))
+    present = np.bincount(numbers, minlength=len(known)) > 0
+    if not present.all():
+        raise ValueError(
+            f"Imputation needs the whole cohort, and the data lacks {known.describe(~present)}. "
+            "Keep every row, with the expensive columns empty where they were not measured; to "
+            "analyse part of the cohort, use subset=."
+        )
+    if id is not None and not (isinstance(id, str) and id == known.id_name):
+        Sample.select(data, design, id=id, several_rows=True)  # refuses other subjects
+    if len(subjects) > len(known):  # the design's id was computed, and is not a column
+        id = subjects.expand(numbers, np.nan, "id")
+        subjects = Subjects.read(data, id)
+        return subjects, subjects.ids.to_numpy(np.intp), id
+    return subjects, numbers, known.id_name if id is None else id
+
+
+def _read_targets(
+    formula: Formula, data: pd.DataFrame, impute: Sequence[Formula], options: dict[str, Any]
+) -> dict[str, str | None]:
+    """Return the scale, if one is implied, of each variable to impute."""
+    others = [
+        getattr(options.get(key), "text", options.get(key)) for key in ("transition", "latent")
+    ]
+    parsed = [formula.parsed, *(parse_for(text, data) for text in others if isinstance(text, str))]
+    factors = [factor for own in parsed for factor in own.factors]
+    outcome = outcome_columns(formula)
+    targets: dict[str, str | None] = {}
+    for own in impute:
+        name, scale = read_target(own.parsed.response, own.text)
+        if name in targets:
+            raise ValueError(f"impute= has two formulas for {name!r}.")
+        if name not in data.columns:
+            raise ValueError(f"{name!r} must be a column of the data to be imputed.")
+        if used := [column for column in own.columns if column in outcome]:
+            raise ValueError(
+                f"impute={own.text!r} uses {some(used)}, which is part of the outcome. Leave it out: "
+                "the outcome enters through the analysis model's likelihood, and is not imputed."
+            )
+        needed = scale_in_model(name, factors)
+        targets[name] = needed if needed == "category" else scale or needed
+    if not any(name in factor.values for name in targets for factor in factors):
+        raise ValueError(f"The model {formula.text!r} does not use {some(list(targets))}.")
+    return targets
+
+
+def outcome_columns(formula: Formula) -> list[str]:
+    """Return the columns of the outcome. An entry time is not part of it."""
+    response = formula.parsed.response
+    if response is None or not formula.has_entry:
+        return formula.columns_of([response] if response else [])
+    arguments = response.arguments()
+    entry = next(key for key in (0, "entry", "time") if key in arguments)
+    return formula.columns_of(own for key, own in arguments.items() if key != entry)
+
+
+def _refuse_missing(formula: Formula, rows: Rows, imputed: list[str], has_visits: bool) -> None:
+    """Refuse gaps in the cheap columns, other than a missed visit."""
+    absent = [name for name in formula.columns if not has_column(rows.data, name)]
+    lacking = formula.missing(rows, without=[*imputed, *absent])
+    if has_visits and not formula.has_entry:
+        missed = [lacking.pop(name) for name in outcome_columns(formula) if name in lacking]
+        seen = ~np.logical_or.reduce(missed) if missed else True
+        lacking = {name: own for name, flags in lacking.items() if (own := flags & seen).any()}
+    refuse_gaps(lacking, rows)
+
+
+def refuse_gaps(lacking: dict[str, Any], rows: Rows) -> None:
+    """Refuse the cheap columns that some ``rows`` lack."""
+    if lacking:
+        counts = ", ".join(f"{n!r} in {counted(f.sum(), 'row')}" for n, f in lacking.items())
+        where = some(rows.index[np.logical_or.reduce(list(lacking.values()))])
+        raise ValueError(
+            f"Values are missing: {counts} ({where}). Imputation needs the outcome and the cheap "
+            "columns of the whole cohort. To impute a covariate too, give it a formula in impute=, "
+            "and list it in cheap= if the unsampled have values; or leave rows out with subset=."
+        )

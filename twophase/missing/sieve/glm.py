@@ -1,0 +1,180 @@
+"""Logistic and linear regression by sieve maximum likelihood."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from statsmodels.genmod import families
+
+from twophase._inputs.columns import Column, Columns
+from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.rows import Rows
+from twophase._numerics.sieve.outcomes import Linear, Logistic
+from twophase._support.messages import check_choice
+from twophase.designs.base import Design
+from twophase.missing.sieve.arrays import read_arrays
+from twophase.missing.sieve.base import SieveModel
+from twophase.missing.sieve.conditions import Observed
+from twophase.missing.sieve.results import SieveResults
+from twophase.missing.sieve.weighted import WeightedModel
+from twophase.models.glm.family import GLMFamily
+from twophase.models.glm.model import GLM
+from twophase.models.glm.results import GLMResults
+
+
+class SieveGLMResults(SieveResults, tag="sieve GLM fit"):
+    """A logistic or linear model fitted by sieve maximum likelihood.
+
+    Attributes
+    ----------
+    scale : float
+        The residual variance of a linear model, by maximum likelihood; 1 for a logistic one.
+    """
+
+    get_prediction = GLMResults.get_prediction
+
+    def __init__(self, model: Any, solution: Any, *arguments: Any) -> None:
+        super().__init__(model, solution, *arguments)
+        self.scale = solution.fit.sigma**2
+        if model.kind.has_scale:
+            self.notes.append(
+                f"Residuals are assumed normal, with a constant variance estimated as {self.scale:.4g}. "
+                "A weighted fit does not need that; where the design has weights, see "
+                "compare_with_weighted()."
+            )
+
+    @property
+    def ratio_name(self) -> str | None:  # type: ignore[override]
+        """What the exponential of a coefficient is, if it is anything."""
+        return self.model.kind.ratio_name
+
+    def predict(self, exog: Any = None, which: str = "mean") -> pd.Series:
+        """Return the ``"mean"`` or the ``"linear"`` predictor; NaN for an unmeasured subject."""
+        check_choice("which", which, ("mean", "linear"))
+        eta = super().predict(exog)
+        return (
+            eta if which == "linear" else pd.Series(self.model.kind.mean(eta.to_numpy()), eta.index)
+        )
+
+
+class SieveGLM(SieveModel, tag="sieve GLM"):
+    """Logistic or linear regression on a whole cohort, with some covariates measured on a sample.
+
+    The method is ``SieveCoxPH``'s. Most users want ``from_formula``.
+
+    Parameters
+    ----------
+    endog, offset, id : array_like
+        As for ``GLM``, with a row for every subject of the cohort.
+    exog : array_like
+        The covariates, with any constant, and NaN where they were not measured.
+    family : statsmodels family or str
+        Binomial with the logit link, or Gaussian (the default) with the identity link.
+    expensive, sieve, design
+        As for ``SieveCoxPH``.
+    """
+
+    title = "Regression by sieve maximum likelihood"
+    _results_class = SieveGLMResults
+    _has_intercept = True
+    kind: GLMFamily
+
+    def __init__(
+        self,
+        endog: ArrayLike,
+        exog: ArrayLike,
+        family: Any = None,
+        *,
+        expensive: Any,
+        sieve: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        design: Design | None = None,
+        id: ArrayLike | None = None,
+    ) -> None:
+        self.kind = _read_family(family)
+        given, vectors, labels = read_arrays(
+            endog, exog, expensive, sieve, design, offset=offset, id=id
+        )
+        observed = Observed(self.kind.read_outcome(vectors["endog"]), None)
+        self._set_up(given, observed, [labels["outcome"]], **labels)
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: str | Formula,
+        data: pd.DataFrame,
+        design: Design | None = None,
+        *,
+        expensive: str | list[str],
+        family: Any = None,
+        sieve: str | None = None,
+        auxiliary: Columns | None = None,
+        independent: str | list[str] | None = None,
+        subset: Column | None = None,
+    ) -> Self:
+        """Make the model from a formula and the whole cohort.
+
+        Parameters
+        ----------
+        formula : str
+            As for ``GLM``. Expensive covariates may be in transforms and in interactions.
+        family : statsmodels family or str
+            Binomial with the logit link, or Gaussian (the default) with the identity link.
+        data, design, expensive, sieve, auxiliary, independent, subset
+            As for ``SieveCoxPH.from_formula``.
+        """
+        kind = _read_family(family)
+
+        def read_outcome(model: Self, formula: Formula, rows: Rows) -> Observed:
+            model.kind = kind
+            return Observed(kind.read_outcome(formula.response(rows)), None)
+
+        return cls._from_formula(
+            formula,
+            data,
+            design,
+            read_outcome,
+            expensive=expensive,
+            family=kind,
+            sieve=sieve,
+            auxiliary=auxiliary,
+            independent=independent,
+            subset=subset,
+        )
+
+    @property
+    def family(self) -> families.Family:
+        """The family, as statsmodels has it."""
+        return self.kind.family
+
+    def _outcome(self) -> Linear | Logistic:
+        if self.kind.name == "Binomial":
+            return Logistic(self.endog)
+        if len(np.unique(self.endog)) <= 2:
+            raise ValueError(
+                f"{self.outcome!r} has two values, and the Gaussian family takes its residuals to "
+                "be normal. Pass family='binomial'."
+            )
+        return Linear(self.endog)
+
+    def _weighted(self) -> WeightedModel:
+        return WeightedModel(
+            partial(GLM.from_formula, family=self.kind), {"_y": self.endog}, "_y ~ 0"
+        )
+
+    def _facts(self) -> dict[str, Any]:
+        return {"Family": self.kind.description} | super()._facts()
+
+
+def _read_family(family: Any) -> GLMFamily:
+    kind = GLMFamily.read(family)
+    if (kind.name, kind.link) not in (("Binomial", "Logit"), ("Gaussian", "Identity")):
+        raise ValueError(
+            f"SieveGLM fits logistic and linear models, not the family {kind.description}. Use GLM "
+            "with weights, or MultipleImputation."
+        )
+    return kind

@@ -1,0 +1,1 @@
+"""What every proportional-hazards fit shares: baselines, risks and competing events."""

@@ -1,0 +1,1 @@
+"""Raking on predicted influence."""
