@@ -16,6 +16,8 @@ LAYERS = [
     "descriptive",
     "models",
     "designs",
+    "protocols",
+    "diagnostics",
     "_inputs",
     "datasets",
     "_numerics",

@@ -57,7 +57,8 @@ from twophase.models.glm.model import GLM
 from twophase.models.glm.results import GLMResults
 from twophase.models.marginalized.model import MarginalizedTransition
 from twophase.models.marginalized.results import MarginalizedTransitionResults
-from twophase.models.results import Results, load_results
+from twophase.models.results import Results
+from twophase.models.wrapper import load_results
 from twophase.planning.allocation import optimal_allocation
 from twophase.planning.compare import compare_designs
 from twophase.planning.comparison import DesignComparison

@@ -187,7 +187,7 @@ def test_a_reopened_sieve_gives_its_risks_without_fitting(monkeypatch):
     again = reopened(fit)
     assert again.lr_test("x") == pytest.approx(fit.lr_test("x"))
     again = reopened(fit)
-    monkeypatch.setattr(tp.SieveCoxPH, "_maximize", None)
+    monkeypatch.setattr(tp.SieveCoxPH, "solve", None)
     assert_array_equal(again.absolute_risk(PROFILES, [2, 5]), fit.absolute_risk(PROFILES, [2, 5]))
 
 

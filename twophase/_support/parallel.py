@@ -22,7 +22,14 @@ Outcome = TypeVar("Outcome")
 
 MAX_REPLICATES = 1_000_000
 _ROUND = 32  # replicates for each worker
-_this_thread = threading.local()
+
+
+class _ThreadState(threading.local):
+    on_worker: bool | None = None  # None outside a replicate
+    parcel: _Parcel | None = None
+
+
+_this_thread = _ThreadState()
 
 
 def draw_entropy(rng: Seed) -> int:
@@ -70,7 +77,7 @@ def run_replicates(
     """
     from tqdm.auto import tqdm  # here, like joblib, since they add 60 ms to the package's import
 
-    on_worker = getattr(_this_thread, "on_worker", None)
+    on_worker = _this_thread.on_worker
     hidden = progress is False or on_worker is not None
     bar = tqdm(total=len(numbers), desc=label, disable=hidden, delay=0 if progress else 1)
     # Some libraries take their limit from each thread, and others only from the calling one.
@@ -107,7 +114,7 @@ def _through_joblib(
 def _run(
     task: Callable[[np.random.Generator], Outcome], entropy: int, number: int, on_worker: bool
 ) -> Outcome:
-    before = getattr(_this_thread, "on_worker", None)
+    before = _this_thread.on_worker
     _this_thread.on_worker = on_worker
     try:
         with _one_blas_thread():
@@ -148,7 +155,7 @@ class _Parcel:
 
 
 def _unpack(token: str, content: np.ndarray) -> _Parcel:
-    parcel = getattr(_this_thread, "parcel", None)
+    parcel = _this_thread.parcel
     if parcel is None or parcel.token != token:
         parcel = _this_thread.parcel = _Parcel(pickle.loads(content.data))
         parcel.token = token

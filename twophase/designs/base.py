@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
@@ -23,8 +23,12 @@ from twophase._support.report import Contents, Report
 from twophase.designs.cohort import Cohort
 from twophase.designs.influence import per_sampled_subject
 from twophase.designs.reach import Analysis, Reach
+from twophase.protocols.estimator import Replicate
+from twophase.protocols.selection import WORKING_RISK, Selection
 
 MAX_COHORT = 100_000_000
+# The adjusted designs are subclasses of Design, so each enters here what makes it.
+ADJUSTMENTS: dict[str, Callable[..., Design]] = {}
 
 
 class PhaseCovariances(NamedTuple):
@@ -32,20 +36,6 @@ class PhaseCovariances(NamedTuple):
 
     phase_one: Any
     phase_two: Any
-
-
-@dataclass(frozen=True)
-class Replicate:
-    """One bootstrap replicate.
-
-    Attributes
-    ----------
-    multiplicity : how often each subject of the cohort was drawn; unlisted subjects come last.
-    weights : the weight of each sampled subject, multiplicity included.
-    """
-
-    multiplicity: Floats
-    weights: Floats
 
 
 def draw_multiplicity(size: int, rng: np.random.Generator) -> Floats:
@@ -66,8 +56,6 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
 
     valid_estimators: ClassVar[str] = "CoxPH and GLM with their default, weighted estimator"
     _as_column = "Its flags are .sampled, as in design.sampled or design.subcohort.sampled."
-    # Where selection ranked subjects by a working model: each one's outcome less its expectation.
-    working_residual: Floats | None = None
 
     def __init__(
         self,
@@ -141,6 +129,15 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
             )
 
     @property
+    def has_weights(self) -> bool:
+        """Whether weights can represent the cohort."""
+        try:
+            self.require_weights()
+        except ValueError:
+            return False
+        return True
+
+    @property
     def reach(self) -> Reach | None:
         """Those who by the luck of the cases had no chance of selection; None if nobody can."""
         return None
@@ -163,13 +160,25 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
 
     def require_subcohort(
         self, who: str, members: Ints, is_case: Bools, *, failed_assays: bool = False
-    ) -> Any:
+    ) -> Design:
         """Return the subcohort as a design, if ``is_case`` of those in ``sample[members]`` fits.
 
         ``failed_assays`` says whether the estimator can take a design that is adjusted for them.
         """
         kind = "not calibrated" if failed_assays else "neither calibrated nor adjusted"
         self.refuse(who, f"a CaseCohort design that is {kind}")
+
+    @cached_property
+    def selection(self) -> Selection:
+        """What selection depended on, for estimators that model the whole cohort."""
+        baseline = dict(self.selected_on)
+        score = baseline.pop(WORKING_RISK, None)
+        known = Selection(self.outcome_names, baseline=baseline, working_score=score)
+        return self._declare(known)
+
+    def _declare(self, known: Selection) -> Selection:
+        """Add what this kind of design knows to what every design does."""
+        return known
 
     @property
     def baseline_strata(self) -> Ints | None:
@@ -180,9 +189,16 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
         """Return the sampling fractions of ``sample[members]``, had each been a control or a case."""
         self.refuse(who, "a CaseControl, CaseCohort or Stratified design drawn on the outcome")
 
-    def require_matched_sets(self, who: str) -> Any:
+    def require_matched_sets(self, who: str) -> Design:
         """Return the nested case-control design whose sets an estimator conditions on."""
         self.refuse(who, "a NestedCaseControl design that is neither calibrated nor adjusted")
+
+    def sampling_of(self, members: Ints, visits: Ints, events: Floats) -> Floats:
+        """Return some subjects' ``pattern_probabilities``, if they were drawn on these responses."""
+        raise ValueError(
+            "estimator='acml' needs a ResponsePattern design that is neither calibrated nor "
+            "adjusted for nonresponse. Use estimator='weighted'."
+        )
 
     def refuse(self, who: str, need: str) -> NoReturn:
         """Raise the error for an estimator that needs something that this design lacks."""
@@ -252,6 +268,11 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
         """The design that the sample was drawn by, before any calibration or adjustment."""
         return self
 
+    @property
+    def as_drawn(self) -> Design:
+        """The same, and before any smoothing of its probabilities too."""
+        return self if self.unadjusted is self else self.unadjusted.as_drawn
+
     def is_same(self, other: Design) -> bool:
         """Say whether another design is this one, as after saving and loading."""
         return self is other or (
@@ -272,10 +293,7 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
         data : DataFrame
             The whole cohort, with the auxiliaries known for everyone.
         """
-        # Imported here because the adjusted designs are subclasses of this one.
-        from twophase.designs.adjusted.calibrated import calibrate
-
-        return calibrate(self, formula, data)
+        return ADJUSTMENTS["calibration"](self, formula, data)
 
     def adjust_for_nonresponse(
         self,
@@ -301,9 +319,7 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
         model : str, optional
             In place of ``strata``, a logistic model for having a result: ``"~ event + storage"``.
         """
-        from twophase.designs.adjusted.nonresponse import NonresponseAdjusted
-
-        return NonresponseAdjusted(self, data, observed, strata, model)
+        return ADJUSTMENTS["nonresponse"](self, data, observed, strata, model)
 
     def _for_everyone(self, values: Floats) -> Floats:
         every = np.zeros(len(self.subjects))

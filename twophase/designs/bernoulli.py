@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from twophase._support.parallel import Seed
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import MAX_COHORT, Design
 from twophase.designs.cohort import Cohort, CohortReader
+from twophase.protocols.selection import Selection
 
 _SURPRISING = 4.0  # standard errors between the sum of the weights and the cohort's size
 _ROUNDING = 1e-9
@@ -189,6 +191,9 @@ class Bernoulli(IndependentDesign, tag="Bernoulli design"):
             name=reader.names.get("weights", name),
             selected_on={name: inclusion} if is_column else None,
         )
+
+    def _declare(self, known: Selection) -> Selection:
+        return replace(known, baseline={}, outcome_dependent=known.baseline)
 
     @property
     def description(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from typing import Any, Self
@@ -27,6 +28,7 @@ from twophase.designs.cells import (
 from twophase.designs.chance import is_beyond_chance
 from twophase.designs.cohort import CohortReader
 from twophase.designs.stratified import Stratified
+from twophase.protocols.selection import Selection
 
 
 class CaseCohort(CellDesign, tag="case-cohort design"):
@@ -134,6 +136,9 @@ class CaseCohort(CellDesign, tag="case-cohort design"):
             selected_on=strata.to_columns(),
             outcome_names=(name,),
         )
+
+    def _declare(self, known: Selection) -> Selection:
+        return replace(known, is_case=self.is_case, cells=self.cells)
 
     def _imbalance(self, cases: Ints, *, only_excess: bool = False) -> str:
         """Describe the subcohort's share of some cases, if a random draw cannot explain it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from typing import Any, Self
@@ -27,6 +28,7 @@ from twophase.designs.cells import (
 )
 from twophase.designs.cohort import CohortReader
 from twophase.designs.reach import Analysis, Reach
+from twophase.protocols.selection import Selection
 
 
 class CaseControl(CellDesign, tag="case-control design"):
@@ -162,6 +164,9 @@ class CaseControl(CellDesign, tag="case-control design"):
                 f"A single control was matched in {strata.describe(self._lone_cells[::2])}; the "
                 "variance there is an upper bound."
             )
+
+    def _declare(self, known: Selection) -> Selection:
+        return replace(known, is_case=self.is_case, cells=self.cells)
 
     @cached_property
     def _unreached(self) -> Bools:

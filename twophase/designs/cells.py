@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import check_count, counted, some
 from twophase.designs.base import MAX_COHORT, Design
 from twophase.designs.cohort import Cohort
+from twophase.protocols.selection import Selection
 
 ByStratum: TypeAlias = float | Mapping[Any, float] | pd.Series
 
@@ -149,6 +151,9 @@ class CellDesign(Design):
             selected_on=selected_on,
             outcome_names=outcome_names,
         )
+
+    def _declare(self, known: Selection) -> Selection:
+        return replace(known, cells=self.cells)
 
     @property
     def _excused_cells(self) -> Bools:

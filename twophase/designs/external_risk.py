@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.special import logit
-from statsmodels.duration.hazard_regression import PHReg
+from statsmodels.base.model import Results
+from statsmodels.duration.hazard_regression import PHRegResults
 
 from twophase._inputs.columns import Column, as_numbers, get_column
 from twophase._inputs.times import as_times
@@ -17,10 +19,10 @@ from twophase._numerics.arrays import Floats, group_representatives, group_sums
 from twophase._support.messages import some
 from twophase.designs.cohort import CohortReader
 from twophase.designs.published_model import PublishedModel
+from twophase.protocols.risk_model import Hazard, RiskModel, is_fit, unwrapped
 
-WORKING_RISK = "working risk"
 EXTREME_RISK = 1e-12
-Hazard = Callable[[Floats], Floats]  # each row's cumulative hazard by its own time
+RiskSource: TypeAlias = Column | Results | PublishedModel | Callable[..., ArrayLike]
 
 
 def read_complete(reader: CohortReader, spec: Column, role: str) -> Floats:
@@ -29,7 +31,7 @@ def read_complete(reader: CohortReader, spec: Column, role: str) -> Floats:
 
 
 def read_risk(
-    reader: CohortReader, risk: Any, time: Column | None, entry: Column | None
+    reader: CohortReader, risk: RiskSource, time: Column | None, entry: Column | None
 ) -> tuple[Floats, Floats | None]:
     """Return each subject's risk during follow-up, and a score of it that ignores follow-up.
 
@@ -39,7 +41,9 @@ def read_risk(
     data = (
         reader.data if len(subjects.rows) == len(reader.data) else reader.data.take(subjects.rows)
     )
-    hazard = _hazard_function(risk, data, time is not None)
+    fit = unwrapped(risk)
+    predicted = fit.risks_in(data) if isinstance(fit, RiskModel) else None
+    hazard = predicted if callable(predicted) else _hazard_function(risk, data, time is not None)
     if hazard is not None:
         if time is None:
             raise ValueError("risk is a survival model, so give the follow-up times as time=.")
@@ -50,14 +54,16 @@ def read_risk(
             "compute them over each subject's own follow-up, from entry, and leave entry= out."
         )
     if time is not None:
-        if hasattr(risk, "predict") or isinstance(risk, PublishedModel):
+        if is_fit(risk) or isinstance(risk, PublishedModel):
             raise ValueError(
                 "time= has no effect, since risk is the model of a binary outcome. Leave it out, "
                 "or give a survival model."
             )
         reader.last_time(time, "time")
-    if hasattr(risk, "predict") or callable(risk):
-        rows = _numbers(_predictions(risk, data) if hasattr(risk, "predict") else risk(data), data)
+    if is_fit(risk) or callable(risk):
+        if predicted is None:
+            predicted = risk(data) if callable(risk) else _statsmodels_risks(risk, data)
+        rows = _numbers(predicted, data)
         values = require_finite(reader, subjects.constant(rows, "risk"), "risk")
     else:
         values = read_complete(reader, risk, "risk")
@@ -65,20 +71,9 @@ def read_risk(
     return values, log_odds(values) if time is None else None
 
 
-def _hazard_function(risk: Any, data: pd.DataFrame, has_time: bool) -> Hazard | None:
+def _hazard_function(risk: RiskSource, data: pd.DataFrame, has_time: bool) -> Hazard | None:
     """Return the cumulative hazard of a survival model, or None for any other kind of risk."""
-    if hasattr(risk, "risk_request"):
-        profiles, baseline = risk.profiles(data, extrapolate=True), risk.baseline
-        covariates = profiles.covariates
-        relative = baseline.log_relative_hazard(covariates, np.asarray(risk.params))
-        strata = None if covariates.strata is None else covariates.strata.codes
-
-        def own_hazard(times: Floats) -> Floats:
-            windows = baseline.windows(None, times[profiles.complete], strata)
-            return profiles.for_every_row(np.exp(baseline.log_hazard(windows) + relative))
-
-        return own_hazard
-    if isinstance(getattr(risk, "model", None), PHReg):
+    if isinstance(risk, PHRegResults):
         return _phreg_hazard(risk, data)
     if isinstance(risk, PublishedModel):
         if risk.baseline is None:
@@ -94,7 +89,7 @@ def _hazard_function(risk: Any, data: pd.DataFrame, has_time: bool) -> Hazard | 
     return called_hazard
 
 
-def _phreg_hazard(results: Any, data: pd.DataFrame) -> Hazard:
+def _phreg_hazard(results: PHRegResults, data: pd.DataFrame) -> Hazard:
     if results.model.surv.nstrat > 1 or results.model.offset is not None:
         raise ValueError(
             "A PHReg fit does not record the columns of its strata and offset. Fit the working "
@@ -106,13 +101,13 @@ def _phreg_hazard(results: Any, data: pd.DataFrame) -> Hazard:
     return lambda times: baseline(times) * relative
 
 
-def _predictions(results: Any, data: pd.DataFrame) -> Any:
-    return results.predict(data if hasattr(results, "profiles") else _covariates_for(results, data))
+def _statsmodels_risks(results: Results, data: pd.DataFrame) -> ArrayLike:
+    return results.predict(_covariates_for(results, data))
 
 
-def _covariates_for(results: Any, data: pd.DataFrame) -> pd.DataFrame:
+def _covariates_for(results: Results, data: pd.DataFrame) -> pd.DataFrame:
     """Return what statsmodels' ``predict`` needs: the frame, or without a formula its columns."""
-    if getattr(results.model, "formula", None) is not None:
+    if vars(results.model).get("formula") is not None:
         return data
     padded = data.assign(const=1.0)
     names = results.model.exog_names
@@ -174,6 +169,6 @@ def _check_risks(risks: Floats) -> None:
         )
 
 
-def log_odds(risks: Any) -> Any:
+def log_odds(risks: Floats) -> Floats:
     """Return the log odds, kept finite."""
     return logit(np.clip(risks, EXTREME_RISK, 1 - EXTREME_RISK))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
 
@@ -17,7 +18,8 @@ from twophase._support.parallel import Seed
 from twophase.designs.bernoulli import IndependentDesign
 from twophase.designs.cells import ByStratum, allocate, sample_sizes, split_by_case
 from twophase.designs.cohort import CohortReader
-from twophase.designs.external_risk import EXTREME_RISK, WORKING_RISK, read_risk
+from twophase.designs.external_risk import EXTREME_RISK, RiskSource, read_risk
+from twophase.protocols.selection import WORKING_RISK, Selection
 
 DEFAULT_FLOOR = 0.3
 
@@ -60,6 +62,7 @@ class GoodnessOfFit(IndependentDesign, tag="goodness-of-fit design"):
         self.cells: Groups | None = None
         self.is_case: Bools | None = None
         self.floor: float | None = None
+        self.working_residual: Floats | None = None
         self.fixed_size = False
         super().__init__(
             reader.cohort, is_sampled, inclusion, name=name, selected_on={name: inclusion}
@@ -71,7 +74,7 @@ class GoodnessOfFit(IndependentDesign, tag="goodness-of-fit design"):
         cls,
         data: pd.DataFrame,
         event: Column,
-        risk: Any,
+        risk: RiskSource,
         time: Column | None = None,
         controls_per_case: float = 1,
         cases: ByStratum | None = None,
@@ -144,6 +147,12 @@ class GoodnessOfFit(IndependentDesign, tag="goodness-of-fit design"):
         design.is_case = is_case
         design.working_residual = is_case + np.log1p(-np.minimum(own_risk, 1 - EXTREME_RISK))
         return design
+
+    def _declare(self, known: Selection) -> Selection:
+        if self.cells is None:
+            return replace(known, baseline={}, outcome_dependent=known.baseline)
+        residual = self.working_residual
+        return replace(known, is_case=self.is_case, cells=self.cells, working_residual=residual)
 
     @property
     def baseline_strata(self) -> Ints | None:

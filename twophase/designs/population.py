@@ -60,12 +60,7 @@ class SampledCohort(Population):
         """The weight of each row of the frame."""
         design, (positions, numbers, _) = self.design, self._located
         unreached = 0 if design.reach is None else design.reach.unreached.sum()
-        try:
-            design.require_weights()
-            is_represented = unreached <= _MOST_UNREACHED * design.cohort_size
-        except ValueError:
-            is_represented = False
-        if not is_represented:
+        if not design.has_weights or unreached > _MOST_UNREACHED * design.cohort_size:
             raise ValueError(
                 "it needs the cohort's distribution, which this design's weights cannot give, since "
                 f"many subjects had no chance of selection. {ASK_FOR_NUMBERS}"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from statsmodels.base.model import Results
 
 from twophase._inputs.columns import Column, Columns, Groups
 from twophase._numerics.arrays import Bools, Floats, Ints
@@ -16,8 +18,10 @@ from twophase._support.report import Contents, Report
 from twophase.designs.base import Design
 from twophase.designs.cells import ByStratum, sample_sizes
 from twophase.designs.cohort import Cohort, CohortReader
-from twophase.designs.external_risk import WORKING_RISK, read_complete
-from twophase.designs.working_residuals import models_events, read_residuals
+from twophase.designs.external_risk import read_complete
+from twophase.designs.working_residuals import read_residuals, working_model
+from twophase.protocols.risk_model import WorkingModel
+from twophase.protocols.selection import WORKING_RISK, Selection
 
 _TIED_DIGITS = 9
 _SUBJECTS_PER_BAND = 8
@@ -52,12 +56,13 @@ class ResidualExtremes(Design, tag="extreme-residual design"):
         sampled: Column,
         strata: Columns | None = None,
         *,
-        residual: Any = None,
+        residual: Column | Results | None = None,
         id: Column | None = None,
     ) -> None:
         reader = CohortReader(data, id)
         groups = reader.groups(strata, "strata")
-        residuals, known = (None, {}) if residual is None else read_residuals(reader, residual)
+        fit = working_model(residual)
+        residuals, known = (None, {}) if residual is None else read_residuals(reader, residual, fit)
         is_sampled = reader.indicator(sampled, "sampled")
         if is_sampled.all():
             raise ValueError(
@@ -70,7 +75,7 @@ class ResidualExtremes(Design, tag="extreme-residual design"):
     def draw(
         cls,
         data: pd.DataFrame,
-        residual: Any,
+        residual: Column | Results,
         size: ByStratum,
         strata: Columns | None = None,
         *,
@@ -105,7 +110,8 @@ class ResidualExtremes(Design, tag="extreme-residual design"):
         """
         reader = CohortReader(data, id)
         groups = reader.groups(strata, "strata")
-        residuals, known = read_residuals(reader, residual)
+        fit = working_model(residual)
+        residuals, known = read_residuals(reader, residual, fit)
         scores = residuals
         if spread is not None:
             spreads = read_complete(reader, spread, "spread")
@@ -121,7 +127,7 @@ class ResidualExtremes(Design, tag="extreme-residual design"):
         scores = np.round(scores / np.abs(scores).max(), _TIED_DIGITS)
         uniforms = reader.subjects.uniforms(np.random.default_rng(rng))
         sizes = sample_sizes(size, groups)
-        counts = _band_counts(bands, residual, sizes)
+        counts = _band_counts(bands, fit, sizes)
         cells = _cut_into_bands(groups.codes, known.get(WORKING_RISK), counts)
         quotas = sizes if isinstance(size, (Mapping, pd.Series)) else sizes.sum(keepdims=True)
         is_sampled = _tails(scores, uniforms, groups.codes, cells, quotas)
@@ -142,6 +148,9 @@ class ResidualExtremes(Design, tag="extreme-residual design"):
         super().__init__(cohort, is_sampled, is_sampled.astype(np.float64), selected_on=selected_on)
         self.strata, self.bands = strata, 1
         self.working_residual = residuals
+
+    def _declare(self, known: Selection) -> Selection:
+        return replace(known, cells=self.strata, working_residual=self.working_residual)
 
     @property
     def description(self) -> str:
@@ -180,11 +189,12 @@ class ResidualExtremes(Design, tag="extreme-residual design"):
         return {} if self.working_residual is None else {"residual": self.working_residual}
 
 
-def _band_counts(bands: int | None, residual: Any, sizes: Ints) -> Ints:
+def _band_counts(bands: int | None, fit: WorkingModel | None, sizes: Ints) -> Ints:
     """Return the number of bands in each stratum."""
     if bands is None:
-        return np.maximum(sizes // _SUBJECTS_PER_BAND * models_events(residual), 1)
-    if check_count("bands", bands) > 1 and not hasattr(residual, "predict"):
+        of_events = fit is not None and fit.outcome_kind is not None
+        return np.maximum(sizes // _SUBJECTS_PER_BAND * of_events, 1)
+    if check_count("bands", bands) > 1 and fit is None:
         raise ValueError(
             "bands needs the working model's risks, so pass its fitted results as residual. With "
             "a column of residuals, give bands of your own as strata."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.bernoulli import IndependentDesign
 from twophase.designs.cells import by_stratum
 from twophase.designs.cohort import Cohort, CohortReader
+from twophase.protocols.selection import Selection
 
 PATTERNS = ("none", "some", "all")
 ByPattern = Sequence[Any] | Mapping[Any, Any]
@@ -147,6 +148,9 @@ class ResponsePattern(IndependentDesign, tag="response-pattern design"):
             outcome_names=(given.outcome,),
         )
         self.notes += given.notes
+
+    def _declare(self, known: Selection) -> Selection:
+        return replace(known, cells=self.cells, pattern_probabilities=self.pattern_probabilities)
 
     def _compare_weights_with_cohort(self) -> None:
         """Also compare each cell's count, which shows probabilities given in another order."""

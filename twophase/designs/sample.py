@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.columns import Column, Groups, as_indicator
+from twophase._inputs.columns import Column, as_indicator
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
@@ -20,9 +20,11 @@ from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
 from twophase._support.warnings import MissingDataWarning, WeightWarning, warn
-from twophase.designs.base import Design, Replicate, draw_multiplicity
+from twophase.designs.base import Design, draw_multiplicity
 from twophase.designs.reach import Analysis
+from twophase.protocols.estimator import Replicate
 
+_ROUNDING = 1e-5  # a file may have stored the column with few digits
 _WORTH_SAVING = 2**19  # cells, above which a reordering is done in place
 
 
@@ -40,12 +42,15 @@ class Sample(Stored, tag="sample"):
     subjects : each analysed row's subject, as a position in ``ids``.
     """
 
+    _transient = ("given_weights",)
+
     design: Design | None
     index: pd.Index
     rows: Ints
     subjects: Ints
     ids: pd.Index
     notes: list[str] = field(default_factory=list)
+    given_weights: Floats | None = None
 
     @classmethod
     def select(
@@ -107,6 +112,12 @@ class Sample(Stored, tag="sample"):
                 )
         _refuse_moved_events(design, outcome.to_numpy()[every_row], numbers)
         return cls._of_subjects(design, index, every_row, numbers)
+
+    @classmethod
+    def of_weights(cls, weights: Floats) -> Sample:
+        """Take each row as a subject with a given weight, for a fit that is a step in another."""
+        index, rows = pd.RangeIndex(len(weights)), np.arange(len(weights))
+        return cls(None, index, rows, rows, index, given_weights=weights)
 
     @classmethod
     def _of_subjects(cls, design: Design, index: pd.Index, rows: Ints, numbers: Ints) -> Sample:
@@ -188,7 +199,7 @@ class Sample(Stored, tag="sample"):
         return replace(self, notes=[*self.notes, warn(WeightWarning, message)])
 
     def _failed_assays(self, design: Design, subjects: Ints, columns: str) -> str:
-        cells: Groups | None = getattr(design, "cells", None)
+        cells = design.selection.cells
         where = ""
         if cells is not None and len(cells) > 1:
             counts = cells.take(design.sample[subjects]).counts()
@@ -226,7 +237,7 @@ class Sample(Stored, tag="sample"):
     def weights(self) -> Floats:
         """Each subject's weight; refuses a design under which weighting is not valid."""
         if self.design is None:
-            return np.ones(self.count)
+            return np.ones(self.count) if self.given_weights is None else self.given_weights
         self.design.require_weights()
         return self.design.sample_weights
 
@@ -284,6 +295,14 @@ class Sample(Stored, tag="sample"):
                 return values
         return group_sums(subjects, values, self.count)
 
+    def subject_means(self, values: Floats) -> Floats:
+        """Average a value of each row over each subject's rows."""
+        if self.one_row_each:
+            return values
+        means = self.by_subject(values) / np.bincount(self.subjects)
+        # What is left of deviations from the subject's mean is only rounding.
+        return np.asarray(means * (means.std() > _ROUNDING * values.std()))
+
     def both_phases(self, influence: Floats) -> Floats:
         """Return M u, where u' M u is the design's variance, or the sandwich with no design."""
         return influence if self.design is None else self.design.both_phases(influence)
@@ -333,7 +352,7 @@ def _refuse_moved_events(design: Design, outcome: np.ndarray, numbers: Ints) -> 
     """Refuse rows that have as many events as the design has cases among them, in other places."""
     if outcome.dtype.kind not in "biuf":
         return
-    drawn_on = [getattr(design.unadjusted, "is_case", None)] + [
+    drawn_on = [design.selection.is_case] + [
         groups.codes == 1
         for kind, groups in design.cohort.recorded.values()
         if kind == "labels" and groups.labels == [0, 1]
@@ -353,7 +372,7 @@ def _refuse_moved_events(design: Design, outcome: np.ndarray, numbers: Ints) -> 
         )
 
 
-def check_design(design: Any) -> None:
+def check_design(design: object) -> None:
     """Refuse anything but a design or None."""
     if design is not None and not isinstance(design, Design):
         raise TypeError(f"design must be a twophase design or None; got {type(design).__name__}.")

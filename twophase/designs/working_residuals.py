@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from statsmodels.base.model import Model, Results
 from statsmodels.duration.hazard_regression import PHReg
 from statsmodels.genmod.generalized_estimating_equations import GEE
 from statsmodels.regression.mixed_linear_model import MixedLM
 
-from twophase._inputs.columns import as_numbers, get_column, holds_numbers
+from twophase._inputs.columns import Column, as_numbers, get_column, holds_numbers
 from twophase._numerics.arrays import Floats, group_representatives, group_sums
-from twophase._storage.stored import Stored
 from twophase._support.messages import counted
 from twophase.designs.cohort import CohortReader
-from twophase.designs.external_risk import WORKING_RISK, log_odds, read_complete, require_finite
+from twophase.designs.external_risk import log_odds, read_complete, require_finite
+from twophase.protocols.risk_model import OutcomeKind, RiskModel, WorkingModel, is_fit, unwrapped
+from twophase.protocols.selection import WORKING_RISK
 
 _VALID = (
     "residual must be a column, or the results of fit() of a Cox, logistic or linear model of one "
@@ -23,65 +25,72 @@ _VALID = (
 )
 
 
-def models_events(residual: Any) -> bool:
-    """Say whether ``residual`` is the fit of a survival or a binary outcome."""
-    if not hasattr(residual, "predict"):
-        return False
-    return _is_survival(residual) or set(np.unique(residual.model.endog)) <= {0, 1}
+def working_model(residual: object) -> WorkingModel | None:
+    """Read a fit, twophase's or statsmodels'; None for a column."""
+    fit = unwrapped(residual)
+    if isinstance(fit, RiskModel):
+        return fit.working_model()
+    if isinstance(residual, Model):
+        raise TypeError(f"{_VALID}; this model has not been fitted.")
+    return _of_statsmodels(residual) if is_fit(residual) else None
 
 
-def read_residuals(reader: CohortReader, residual: Any) -> tuple[Floats, dict[str, Any]]:
-    """Return each subject's residual, and its working model's score where that is known."""
-    if not hasattr(residual, "predict"):
-        return read_complete(reader, residual, "residual"), {}
-    try:
-        _require_one_each(reader, residual)
-        rows, score = _residuals_and_scores(residual)
-    except AttributeError as error:
-        raise TypeError(f"{_VALID}; this model has no residuals.") from error
-    data, subjects, model = reader.data, reader.subjects, residual.model
-    _refuse_moved_rows(data, residual)
-    labels = getattr(model.data, "row_labels", None)
-    rows, score = (
-        as_numbers(subjects.column(data, _labelled(each, labels), "residual"), allow_missing=True)
-        for each in (rows, score)
+def _of_statsmodels(fit: Results) -> WorkingModel:
+    model, labels = fit.model, fit.model.data.row_labels
+    kind: OutcomeKind | None = "binary" if set(np.unique(model.endog)) <= {0, 1} else None
+    if isinstance(model, PHReg):
+        if np.any(model.entry):
+            raise ValueError("For delayed entry, fit the working model with twophase's CoxPH.")
+        rows = model.status - fit.predict(pred_type="cumhaz").predicted_values
+        kind, score = "survival", fit.predict().predicted_values
+    else:
+        # statsmodels' results have no common name for these.
+        rows = getattr(fit, "resid_response", None)
+        rows = getattr(fit, "resid", None) if rows is None else rows
+        if rows is not None and np.ndim(rows) > 1:
+            raise ValueError(f"{_VALID}; this fit has {np.shape(rows)[1]} residuals for each row.")
+        score = None if rows is None else fit.predict()
+    size = len(model.endog)
+    is_grouped = isinstance(model, (MixedLM, GEE)) and len(model.group_labels) < size
+    columns = {str(model.endog_names): _labelled(model.endog, labels)}
+    return WorkingModel(
+        _labelled(rows, labels), _labelled(score, labels), kind, size, is_grouped, columns
     )
+
+
+def read_residuals(
+    reader: CohortReader, residual: Column, fit: WorkingModel | None
+) -> tuple[Floats, dict[str, Any]]:
+    """Return each subject's residual, and its working model's score where that is known."""
+    if fit is None:
+        return read_complete(reader, residual, "residual"), {}
+    _require_one_each(reader, fit)
+    if fit.residuals is None:
+        raise TypeError(f"{_VALID}; this model has no residuals.")
+    data, subjects = reader.data, reader.subjects
+    _refuse_moved_rows(data, fit)
+    rows, score = (
+        as_numbers(subjects.column(data, each, "residual"), allow_missing=True)
+        for each in (fit.residuals, fit.score)
+    )
+    score = log_odds(score) if fit.outcome_kind == "binary" else score
     totals = require_finite(reader, group_sums(subjects.codes, rows, len(subjects)), "residual")
     return totals, {WORKING_RISK: score[group_representatives(subjects.codes, len(subjects))]}
 
 
-def _is_survival(fit: Any) -> bool:
-    return isinstance(fit.model, PHReg) or hasattr(fit, "resid_martingale")
-
-
-def _residuals_and_scores(fit: Any) -> tuple[Any, Any]:
-    """Return the residual and the linear predictor of each row that the model was fitted to."""
-    if isinstance(fit.model, PHReg):
-        if np.any(fit.model.entry):
-            raise ValueError("For delayed entry, fit the working model with twophase's CoxPH.")
-        expected = fit.predict(pred_type="cumhaz").predicted_values
-        return fit.model.status - expected, fit.predict().predicted_values
-    if _is_survival(fit):
-        return fit.resid_martingale, fit.predict()
-    rows = fit.resid_response if hasattr(fit, "resid_response") else fit.resid
-    if np.ndim(rows) > 1:
-        raise ValueError(f"{_VALID}; this fit has {np.shape(rows)[1]} residuals for each row.")
-    return rows, log_odds(fit.predict()) if models_events(fit) else fit.predict()
-
-
-def _require_one_each(reader: CohortReader, fit: Any) -> None:
+def _require_one_each(reader: CohortReader, fit: WorkingModel) -> None:
     """Refuse a working model that does not give each of the data's subjects one residual.
 
     The martingale residuals of a subject's periods of follow-up add up to the subject's own.
     """
-    subjects, fitted = reader.subjects, len(fit.model.endog)
+    subjects, fitted = reader.subjects, fit.size
     if fitted > len(subjects.rows):
         problem = f"was fitted to {fitted:,} rows, and the data has {len(subjects.rows):,}"
         advice = "Fit it to this very frame."
-    elif not (subjects.one_row_each or _is_survival(fit)):
+    elif not (subjects.one_row_each or fit.outcome_kind == "survival"):
         problem = f"has {fitted:,} residuals for {counted(len(subjects), 'subject')}"
         advice = "If id= is a family or other group, give each subject's own id."
-    elif not reader.has_id and _groups_rows(fit):
+    elif not reader.has_id and fit.groups_rows:
         problem = "puts several rows in one group, and with no id= each row counts as a subject"
         advice = "Give id=, the column that says whose each row is."
     else:
@@ -94,27 +103,9 @@ def _require_one_each(reader: CohortReader, fit: Any) -> None:
     )
 
 
-def _is_ours(fit: Any) -> bool:
-    return isinstance(fit.model, Stored)
-
-
-def _groups_rows(fit: Any) -> bool:
-    """Say whether a fit takes several of its rows as one subject's or one cluster's."""
-    model = fit.model
-    if isinstance(model, (MixedLM, GEE)):
-        return len(model.group_labels) < len(model.endog)
-    return _is_ours(fit) and not model.sample.one_row_each
-
-
-def _refuse_moved_rows(data: pd.DataFrame, fit: Any) -> None:
+def _refuse_moved_rows(data: pd.DataFrame, fit: WorkingModel) -> None:
     """Refuse a frame that was reordered and relabelled after the fit: residuals go by the index."""
-    model = fit.model
-    if _is_ours(fit):
-        names = [] if model.terms is None else model.terms.formula.required()
-        columns = {name: get_column(model.frame, name, "residual") for name in names}
-    else:
-        columns = {str(model.endog_names): _labelled(model.endog, model.data.row_labels)}
-    for name, column in columns.items():
+    for name, column in fit.columns.items():
         if name not in data.columns or len(column) != len(data):
             continue
         pair = [get_column(data, spec, "residual") for spec in (column, name)]
@@ -129,4 +120,5 @@ def _refuse_moved_rows(data: pd.DataFrame, fit: Any) -> None:
 
 
 def _labelled(values: Any, labels: pd.Index | None) -> Any:
-    return values if isinstance(values, pd.Series) or labels is None else pd.Series(values, labels)
+    is_plain = np.ndim(values) == 1 and not isinstance(values, pd.Series)
+    return pd.Series(values, labels) if is_plain and labels is not None else values

@@ -17,14 +17,16 @@ from twophase._support.report import format_number, format_pvalue
 from twophase.designs.base import Design
 from twophase.evaluation.arguments import as_risk, as_score, read_rates, read_shares, read_study
 from twophase.evaluation.comparison import Comparison, Resampling
-from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate
+from twophase.evaluation.cross_validation import Folds, cross_validate
 from twophase.evaluation.evaluate import CENSORING_NOTE, strata_note, validation
-from twophase.evaluation.fits import WEIGHTED_MODELS, Predictor, given_own_data, read_fit, unwrap
+from twophase.evaluation.fits import Predictor, given_own_data, read_fit, unwrap
 from twophase.evaluation.nesting import AddedTermsTest, added_terms_test, same_values
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
 from twophase.evaluation.results import Measure, MeasureHeading, Measures
 from twophase.evaluation.study import EvaluatedStudy
 from twophase.models.base import REPLICATES
+from twophase.models.wrapper import ResultsWrapper
+from twophase.protocols.risk_model import is_fit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -87,8 +89,8 @@ class AddedValue(Measures, tag="added value"):
 
 
 def added_value(
-    base: Any,
-    extended: Any,
+    base: ResultsWrapper | Column,
+    extended: ResultsWrapper | Column,
     times: float | Sequence[float] | None = None,
     *,
     cv: int | None = None,
@@ -148,7 +150,7 @@ def added_value(
     if method != "bootstrap" and (replicates is not None or n_jobs is not None or progress):
         raise ValueError("replicates=, n_jobs= and progress= are for method='bootstrap'.")
     replicates = check_replicates("replicates", REPLICATES if replicates is None else replicates)
-    are_fits = [hasattr(each, "params") and hasattr(each, "model") for each in (base, extended)]
+    are_fits = [is_fit(each) for each in (base, extended)]
     if all(are_fits) and id is None and subset is None:
         own = [given_own_data(unwrap(each), censoring, data, design) for each in (base, extended)]
         if all(own):
@@ -227,7 +229,9 @@ def added_value(
     return AddedValue(measures, study.heading(facts, *notes), levels, test, study, pair)
 
 
-def _read_fits(base: Any, extended: Any, *where: Any) -> tuple[EvaluatedStudy, list[Predictor]]:
+def _read_fits(
+    base: object, extended: object, *where: Any
+) -> tuple[EvaluatedStudy, list[Predictor]]:
     first, old = read_fit(unwrap(base, "base"), *where)
     second, new = read_fit(unwrap(extended, "extended"), *where)
     ours, theirs = first.sample, second.sample
@@ -270,10 +274,10 @@ def _predict(
     rng: Seed,
     own_data: bool,
 ) -> list[EvaluatedPredictions]:
-    predictors: Sequence[Predictor | HeldOut] = whole
+    predictors = [each.risks for each in whole]
     if study.follow_up is not None and times:
         for each in whole:
-            each.check_follow_up(ranking_time(study, times), study.notes)
+            study.notes.extend(each.risks.check_period(ranking_time(study, times)))
     if cv is not None:
         folds = Folds.draw(study, whole[1].results.model, cv, rng)
         predictors = [cross_validate(study, each, folds) for each in whole]
@@ -297,7 +301,7 @@ def _of_column(
 
 def _require_refits(fitted: list[Predictor]) -> None:
     for each in fitted:
-        if not isinstance(each.results.model, WEIGHTED_MODELS):
+        if not each.results.model.is_weighted:
             raise ValueError(
                 f"method='bootstrap' cannot refit this model ({each.results.model.title}). Use "
                 "method='influence', with or without cv=."

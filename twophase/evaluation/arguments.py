@@ -154,7 +154,8 @@ def as_score(column: pd.Series) -> Floats:
     """Read a score: numbers, an indicator, or ordered categories."""
     if not (column.dtype.kind in "bmM" or holds_numbers(column)):
         groups = as_groups(column)
-        if getattr(column.dtype, "ordered", False) and isinstance(groups.labels[0], str):
+        is_ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.ordered
+        if is_ordered and isinstance(groups.labels[0], str):
             return groups.codes.astype(np.float64)
         if all(truth_of(level) is not None for level in groups.labels):
             return as_indicator(column).astype(np.float64)

@@ -11,13 +11,13 @@ from twophase._numerics.arrays import Floats
 from twophase._numerics.measures import risks
 from twophase._numerics.measures.linearized import Linearized
 from twophase._numerics.measures.status import Status
-from twophase._support.parallel import Seed, draw_entropy, run_replicates
-from twophase._support.warnings import ConvergenceWarning, warn
+from twophase._support.parallel import Seed, draw_entropy
 from twophase.evaluation.estimators import observed_risk
 from twophase.evaluation.fits import Predictor
 from twophase.evaluation.predictions import EvaluatedPredictions
 from twophase.evaluation.results import label
 from twophase.evaluation.study import EvaluatedStudy
+from twophase.protocols.estimator import run_bootstrap
 
 
 @dataclass(frozen=True)
@@ -125,8 +125,9 @@ class Resampling:
             [*self.comparison.thresholds],
         )
         for predictor in self.fitted or ():
-            has_baseline = study.follow_up is not None and (times or predictor.strata is not None)
-            refitted = predictor.resampled(replicate, bool(has_baseline))
+            refitted = predictor.results.resampled_risks(
+                predictor.covariates, predictor.origin, replicate
+            )
             if refitted is None:
                 return None
             pair.append(EvaluatedPredictions.of_fit("", study, refitted, times, True))
@@ -138,24 +139,14 @@ class Resampling:
 
     def errors(self, count: int, rng: Seed, n_jobs: int | None, progress: bool | None) -> Floats:
         """Return each difference's standard deviation over the replicates."""
-        outcomes = run_replicates(
+        kept, notes = run_bootstrap(
             self,
-            range(count),
+            count,
             draw_entropy(rng),
             n_jobs=n_jobs,
             progress=progress,
-            label="bootstrap",
+            needed="every measure",
+            advice="Use method='influence', smaller models, or other times.",
         )
-        kept = [outcome for outcome in outcomes if outcome is not None]
-        if len(kept) < max(2, count / 2):
-            raise ValueError(
-                f"Only {len(kept)} of {count} bootstrap replicates gave every measure: the data is "
-                "too sparse. Use method='influence', smaller models, or other times."
-            )
-        if len(kept) < count:
-            message = (
-                f"{count - len(kept)} of {count} bootstrap replicates did not give every measure "
-                "and are left out, so the standard errors may be too small."
-            )
-            self.study.notes.append(warn(ConvergenceWarning, message))
-        return np.std(kept, axis=0, ddof=1)
+        self.study.notes.extend(notes)
+        return np.std(list(kept.values()), axis=0, ddof=1)

@@ -17,9 +17,10 @@ from twophase._support.parallel import Seed, draw_entropy, replicate_rng
 from twophase.designs.adjusted.base import AdjustedDesign
 from twophase.designs.base import Design
 from twophase.evaluation.arguments import is_missing
-from twophase.evaluation.fits import WEIGHTED_MODELS, Predictor, covariates_of
+from twophase.evaluation.fits import Predictor, covariates_of, unwrap
 from twophase.evaluation.study import EvaluatedStudy
-from twophase.missing.imputation.results import PooledResults
+from twophase.models.base import Model
+from twophase.protocols.risk_model import Risks
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Folds:
     entropy: int
 
     @classmethod
-    def draw(cls, study: EvaluatedStudy, model: Any, count: int, rng: Seed) -> Folds:
+    def draw(cls, study: EvaluatedStudy, model: Model, count: int, rng: Seed) -> Folds:
         """Deal out the whole cohort, with the cases and the sample spread evenly."""
         count, sample, design = check_count("cv", count, 2), study.sample, study.sample.design
         if model.terms is None or "subset" not in model.options:
@@ -99,15 +100,16 @@ class TrainingWeights(AdjustedDesign, tag="training design"):
         return self.parent.description
 
 
-@dataclass(frozen=True)
-class HeldOut:
-    """Predictions put together from a ``Predictor`` for each fold; ``folds`` is by analysed row."""
+class HeldOut(Risks):
+    """Predictions put together from a fit without each fold."""
 
     folds: Ints
-    parts: list[Predictor]
-    strata: Ints | None
 
-    def _join(self, of_part: Callable[[Predictor], Floats]) -> Floats:
+    def __init__(self, folds: Ints, parts: list[Risks], whole: Risks) -> None:
+        self.folds, self.parts = folds, parts
+        self.strata, self.is_log_scale = whole.strata, whole.is_log_scale
+
+    def _join(self, of_part: Callable[[Risks], Floats]) -> Floats:
         joined = np.empty(len(self.folds))
         for fold, part in enumerate(self.parts):
             joined[self.folds == fold] = of_part(part)
@@ -134,15 +136,12 @@ def cross_validate(study: EvaluatedStudy, whole: Predictor, folds: Folds) -> Hel
     for fold in range(folds.count):
         changes: dict[str, Any] = {"subset": eligible & (folds.of_row != fold)}
         design = model.design
-        if isinstance(model, WEIGHTED_MODELS) and design and design.unadjusted is not design:
+        if model.is_weighted and design and design.unadjusted is not design:
             share = 1 - 1 / folds.count
             changes["design"] = TrainingWeights(design, folds.of_subject != fold, share)
-        options: dict[str, Any] = {}
-        if isinstance(whole.results, PooledResults):
-            rng = replicate_rng(folds.entropy, fold)
-            options = {"imputations": whole.results.imputations, "rng": rng}
+        options = whole.results.fit_options(replicate_rng(folds.entropy, fold))
         try:
-            results = model.rebuild(**changes).fit(**options)._results
+            results = unwrap(model.rebuild(**changes).fit(**options))
             covariates = covariates_of(results, model.frame, rows[own_folds == fold])
         except ValueError as error:
             raise ValueError(
@@ -153,8 +152,8 @@ def cross_validate(study: EvaluatedStudy, whole: Predictor, folds: Folds) -> Hel
             study.notes.append(
                 f"The fit without fold {fold + 1} has no finite, converged estimate."
             )
-        parts.append(Predictor(results, covariates, whole.origin))
-    return HeldOut(own_folds, parts, whole.strata)
+        parts.append(results.risks_of(covariates, whole.origin))
+    return HeldOut(own_folds, parts, whole.risks)
 
 
 def fold_overlap(whole: Predictor, folds: int, slope_error: float) -> float:
@@ -168,7 +167,7 @@ def fold_overlap(whole: Predictor, folds: int, slope_error: float) -> float:
     return float(np.sqrt(1 + min(noise, 1.0)))
 
 
-def _own_subset(model: Any) -> Bools:
+def _own_subset(model: Model) -> Bools:
     """Flag the frame's rows that the model's own ``subset`` keeps; it may be empty for the unsampled."""
     kept = np.ones(len(model.frame), dtype=bool)
     if model.options["subset"] is not None:

@@ -7,27 +7,24 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from statsmodels.genmod import families
 
 from twophase._inputs.columns import as_groups
 from twophase._inputs.formulas.terms import Covariates
 from twophase._numerics.arrays import Bools, Floats, Ints
-from twophase._numerics.glm import QuasiLikelihood
 from twophase._numerics.measures.linearized import Linearized, weighted_mean
 from twophase._numerics.measures.pairs import pair_sums
 from twophase._numerics.measures.ranks import dense_ranks
 from twophase._numerics.measures.status import ProductLimit, Status
-from twophase._numerics.newton import collapsed, maximize
 from twophase._numerics.partial_likelihood import PartialLikelihood
 from twophase._numerics.risk_sets import RiskSets
-from twophase._numerics.scaling import first_dependent, standardize
 from twophase._support.warnings import SeparationWarning, warn
+from twophase.designs.sample import Sample
 from twophase.evaluation.study import EvaluatedStudy
-from twophase.models.base import MAXITER, CollinearError
+from twophase.models.base import CollinearError, Model
 from twophase.models.cox.model import CoxPH
-from twophase.models.cox.solution import MAX_STEP
-from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.model import GLM
+from twophase.models.risks import LinearRisks
+from twophase.protocols.estimator import Solution
 
 _TOLERABLE_NOISE = 0.1
 
@@ -142,44 +139,37 @@ def _coefficient(
     sample, estimator = study.sample.keep(rows), "weighted" if study.corrected else "ipw"
     exog, offset, strata = covariates.exog[rows], covariates.offset, covariates.strata
     own = Covariates(exog, None if offset is None else offset[rows], strata and strata.take(rows))
-    labels = {"outcome": study.outcome, "names": [f"x{j}" for j in range(exog.shape[1])]}
-    model: CoxPH | GLM
+    model: Model
     if study.follow_up is not None:
-        model, times = CoxPH.__new__(CoxPH), replace(study.times, event=event)
-        model._set_up(times.take(np.flatnonzero(rows)), own, sample, estimator, "efron", **labels)
+        times = replace(study.times, event=event).take(np.flatnonzero(rows))
+        model = CoxPH.of_sample(sample, times, own, estimator)
     elif event[rows].all():
         return None
     else:
-        model, kind = GLM.__new__(GLM), GLMFamily.read("binomial")
-        model._set_up(pd.Series(event[rows]), own, sample, kind, estimator, **labels)
-    try:
-        solution = model._maximize(None, MAXITER)
-    except CollinearError:
-        return None
-    if not solution.converged or solution.diverging.any():
+        model = GLM.of_sample(sample, event[rows].astype(np.float64), own, "binomial", estimator)
+    solution = _finite_solution(model)
+    if solution is None:
         return None
     influence, subjects = np.zeros(len(rows)), sample.subjects
     influence[rows] = solution.influence[subjects, -1] / np.bincount(subjects)[subjects]
     return Linearized(float(solution.params[-1]), influence)
 
 
-def logistic(is_case: Bools, x: Floats, weights: Floats) -> Floats | None:
-    """Return the coefficients of a weighted logistic fit to p-by-n covariates, if it has one.
+def _finite_solution(model: Model) -> Solution | None:
+    try:
+        solution = model.solve()
+    except CollinearError:
+        return None
+    return solution if solution.converged and not solution.diverging.any() else None
 
-    The first coefficient is the intercept, at the covariates' means.
-    """
-    scaled, scaling = standardize(x)
-    scaled, sd = np.vstack([np.ones(len(weights)), scaled]), np.append(1.0, scaling.sd)
-    likelihood = QuasiLikelihood(families.Binomial(), is_case.astype(np.float64), scaled, weights)
-    zero = np.zeros(len(scaled))
-    null = likelihood(zero).information
-    if first_dependent(null, null[0, 0]):
-        return None
-    maximum = maximize(likelihood, zero, max_step=MAX_STEP)
-    at = maximum.at
-    if not maximum.converged or (maximum.diverging | collapsed(at.information, null)).any():
-        return None
-    return maximum.params / sd
+
+def logistic_combination(study: EvaluatedStudy, scores: Floats) -> Floats | None:
+    """Return the log odds that a weighted logistic fit to p-by-n scores gives, if it has any."""
+    exog = np.column_stack([np.ones(scores.shape[1]), scores.T])
+    sample = Sample.of_weights(study.weights)
+    model = GLM.of_sample(sample, study.event.astype(np.float64), Covariates(exog), "binomial")
+    solution = _finite_solution(model)
+    return None if solution is None else LinearRisks(model.covariates, solution.params).score
 
 
 def calibration_intercept(study: EvaluatedStudy, log_odds: Floats) -> Linearized:

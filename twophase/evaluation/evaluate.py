@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,6 @@ from scipy.special import logit
 
 from twophase._inputs.columns import Column
 from twophase._numerics.arrays import Floats
-from twophase._numerics.glm import is_logistic
 from twophase._numerics.measures.linearized import Linearized
 from twophase._numerics.measures.risks import Risk, brier, scaled_brier
 from twophase._support.parallel import Seed
@@ -20,13 +18,15 @@ from twophase.designs.base import Design
 from twophase.evaluation import estimators
 from twophase.evaluation.arguments import read_rates
 from twophase.evaluation.calibration import OWN_DATA, CalibrationCurve, observed_to_expected
-from twophase.evaluation.cross_validation import Folds, HeldOut, cross_validate, fold_overlap
+from twophase.evaluation.cross_validation import Folds, cross_validate, fold_overlap
 from twophase.evaluation.decision import DecisionCurve
-from twophase.evaluation.fits import Predictor, family_of, given_own_data, read_fit, unwrap
+from twophase.evaluation.fits import Predictor, given_own_data, read_fit, unwrap
 from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, read_fit_times
 from twophase.evaluation.results import Measure, MeasureHeading, Measures, label
 from twophase.evaluation.roc import ROCCurve
 from twophase.evaluation.study import EvaluatedStudy
+from twophase.models.wrapper import ResultsWrapper
+from twophase.protocols.risk_model import Risks
 
 _INTEGRATION_STEPS = 20
 _NEARLY_CERTAIN = 1e-15
@@ -71,7 +71,7 @@ class Evaluation(Measures, tag="evaluation"):
 
 
 def evaluate(
-    fit: Any,
+    fit: ResultsWrapper,
     times: float | Sequence[float] | None = None,
     cv: int | None = None,
     rng: Seed = None,
@@ -125,8 +125,8 @@ def evaluate(
     wanted = read_fit_times(study, times)
     fprs = read_rates(fpr, wanted)
     if study.follow_up is not None and wanted:
-        whole.check_follow_up(ranking_time(study, wanted), study.notes)
-    predictor: Predictor | HeldOut = whole
+        study.notes.extend(whole.risks.check_period(ranking_time(study, wanted)))
+    predictor = whole.risks
     if cv is not None:
         predictor = cross_validate(study, whole, Folds.draw(study, results.model, cv, rng))
     on_own_data = cv is None and data is None
@@ -171,7 +171,7 @@ def _slope(
     study: EvaluatedStudy, predicted: EvaluatedPredictions, whole: Predictor
 ) -> Linearized | None:
     """Return the calibration slope, if the model has one that is not 1 by construction."""
-    if predicted.on_own_data or not np.ptp(whole.score) > 0:
+    if predicted.on_own_data or not np.ptp(whole.risks.score) > 0:
         return None
     return estimators.slope(
         study, _log_scale(study, predicted, whole), predicted.strata, predicted.folds
@@ -180,7 +180,7 @@ def _slope(
 
 def _log_scale(study: EvaluatedStudy, predicted: EvaluatedPredictions, whole: Predictor) -> Floats:
     """Return the log relative hazards, or the log odds whatever the link."""
-    if study.follow_up is not None or is_logistic(family_of(whole.results.model)):
+    if whole.risks.is_log_scale:
         return predicted.score
     return logit(predicted.risks[None].clip(_NEARLY_CERTAIN, 1 - _NEARLY_CERTAIN))
 
@@ -210,7 +210,7 @@ def _at_times(
             yield observed_to_expected(study, status, risk, time)
 
 
-def _integrated_brier(study: EvaluatedStudy, predictor: Predictor | HeldOut, end: float) -> Measure:
+def _integrated_brier(study: EvaluatedStudy, predictor: Risks, end: float) -> Measure:
     grid = np.linspace(study.origin, end, _INTEGRATION_STEPS + 1)[1:].tolist()
     scores = (brier(study.status(time), Risk(predictor.risk(time))) for time in grid)
     mean = estimators.integrate(scores, grid, study.origin) if end > study.origin else next(scores)

@@ -30,7 +30,7 @@ def added_terms_test(first: Predictor, second: Predictor) -> AddedTermsTest | No
     Nesting is judged by the columns, so ``x`` is nested in ``bs(x, df=4)``.
     """
     small, large = sorted((first, second), key=lambda each: each.covariates.exog.shape[1])
-    if not (same_values(small.strata, large.strata) and _same_offset(small, large)):
+    if not (same_values(small.risks.strata, large.risks.strata) and _same_offset(small, large)):
         return None
     inner, _ = standardize(small.covariates.exog.T)
     outer, scaling = standardize(large.covariates.exog.T)

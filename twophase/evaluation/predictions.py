@@ -16,13 +16,12 @@ from twophase._numerics.measures.status import Status
 from twophase._storage.stored import Stored
 from twophase._support.messages import some
 from twophase.evaluation.calibration import CalibrationCurve
-from twophase.evaluation.cross_validation import HeldOut
 from twophase.evaluation.decision import DecisionCurve
 from twophase.evaluation.estimators import concordance_index
-from twophase.evaluation.fits import Predictor
 from twophase.evaluation.results import label
 from twophase.evaluation.roc import ROCCurve, place
 from twophase.evaluation.study import EvaluatedStudy
+from twophase.protocols.risk_model import Risks
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +49,7 @@ class EvaluatedPredictions(Stored, tag="predictions"):
         cls,
         name: str,
         study: EvaluatedStudy,
-        predictor: Predictor | HeldOut,
+        predictor: Risks,
         times: list[float | None],
         on_own_data: bool,
     ) -> EvaluatedPredictions:
@@ -65,7 +64,7 @@ class EvaluatedPredictions(Stored, tag="predictions"):
             score if strata is None else predictor.linear(ranking_time(study, times)),
             linear,
             {time: predictor.risk(time) for time in times},
-            predictor.folds if isinstance(predictor, HeldOut) else None,
+            predictor.folds,
             strata,
             on_own_data,
         )

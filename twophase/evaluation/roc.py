@@ -175,7 +175,7 @@ def roc(
 def _combine(study: EvaluatedStudy, scores: Floats, name: str) -> Floats:
     if study.follow_up is not None:
         raise ValueError("To combine scores for a survival outcome, fit CoxPH and use evaluate.")
-    found = estimators.logistic(study.event, scores, study.weights)
+    found = estimators.logistic_combination(study, scores)
     if found is None:
         raise ValueError(
             f"{name} cannot be combined: the columns are collinear, or separate cases from controls."
@@ -184,4 +184,4 @@ def _combine(study: EvaluatedStudy, scores: Floats, name: str) -> Floats:
         "The combination was fitted to these data, so its curve is optimistic. To remove that, fit "
         "a GLM and use evaluate with cv=."
     )
-    return found[0] + found[1:] @ (scores - scores.mean(axis=1, keepdims=True))
+    return found

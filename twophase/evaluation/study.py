@@ -8,22 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.times import FollowUp, requested_times, rounding_margin
 from twophase._numerics.arrays import Bools, Floats, group_representatives
 from twophase._numerics.degrees import column_degrees
 from twophase._numerics.measures.censoring import CensoringModel
 from twophase._numerics.measures.linearized import Linearized
 from twophase._numerics.measures.status import ProductLimit, Status, Window, Windows
-from twophase._numerics.newton import maximize
-from twophase._numerics.partial_likelihood import PartialLikelihood
-from twophase._numerics.risk_sets import RiskSets
-from twophase._numerics.scaling import first_dependent, standardize
 from twophase._storage.stored import Stored
 from twophase._support.messages import check_choice, counted, some
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.sample import Sample
 from twophase.evaluation.results import Measure, MeasureHeading, Scale
-from twophase.models.cox.solution import MAX_STEP
+from twophase.models.base import CollinearError
+from twophase.models.cox.model import CoxPH
 
 _HEAVY_SHARE, _HEAVY_RATIO = 0.25, 10.0  # one case's share of the risk, and its ratio to the mean
 
@@ -195,16 +193,17 @@ class EvaluatedStudy(Stored, tag="evaluated study"):
         if self.censoring is None or rows.event.all():
             return None
         text, exog = self.censoring
-        sets = RiskSets.build(rows.exit, ~rows.event, rows.entry)
-        x, _ = standardize(exog.T, sets.order)
-        likelihood = PartialLikelihood(sets, x, self.weights[sets.order], efron=True)
-        zero = np.zeros(len(x))
-        if first_dependent(likelihood(zero).information, likelihood.event_weights.sum()):
-            raise ValueError(f"censoring={text!r} has a constant or collinear term; remove it.")
-        maximum = maximize(likelihood, zero, max_step=MAX_STEP)
-        if not maximum.converged:
+        censored = replace(rows, event=~rows.event)
+        model = CoxPH.of_sample(Sample.of_weights(self.weights), censored, Covariates(exog))
+        try:
+            solution = model.solve()
+        except CollinearError:
+            raise ValueError(
+                f"censoring={text!r} has a constant or collinear term; remove it."
+            ) from None
+        if not solution.converged:
             raise ValueError(f"The model censoring={text!r} did not converge; use a smaller one.")
-        return CensoringModel(maximum.at, rows.entry, rows.exit)
+        return CensoringModel(solution.maximum, rows.entry, rows.exit)
 
     def require_one_prediction(self, values: Floats, name: str) -> None:
         """Refuse rows that do not give each subject one prediction of one event."""

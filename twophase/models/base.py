@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from statsmodels.base.model import LikelihoodModel
 
+from twophase._inputs.columns import Groups
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
 from twophase._inputs.snapshot import snapshot
+from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints
-from twophase._numerics.newton import Maximum
 from twophase._numerics.scaling import first_dependent
 from twophase._storage.stored import Stored
 from twophase._support.messages import check_choice, check_count, refuse_unused, some
-from twophase._support.parallel import Seed, check_replicates, draw_entropy, run_replicates
+from twophase._support.parallel import Seed, check_replicates, draw_entropy
 from twophase._support.warnings import ConvergenceWarning, SeparationWarning, warn
-from twophase.designs.base import Design, Replicate
+from twophase.designs.base import Design
 from twophase.designs.sample import Sample
-from twophase.models.far_rows import report_far_rows
+from twophase.models.glm.family import GLMFamily
 from twophase.models.labels import Labelled, Unlabelled, read_matrix, read_params
-
-if TYPE_CHECKING:
-    from twophase.models.glm.family import GLMFamily
-    from twophase.models.results import Results, ResultsWrapper
+from twophase.models.wrapper import Fit, ResultsWrapper
+from twophase.protocols.estimator import MAXITER, Estimator, Solution, run_bootstrap
+from twophase.protocols.outcome_likelihood import Decoders, OutcomeLikelihood
 
 COV_TYPES = ("design", "robust", "nonrobust", "bootstrap")
-MAXITER = 100
+METHODS = ("newton", "irls", "bfgs", "lbfgs", "cg", "ncg", "nm", "powell", "minimize")
 REPLICATES = 500
 MAX_BOOTSTRAP_VALUES = 100_000_000  # replicates times parameters
 
@@ -45,61 +45,6 @@ class CollinearError(ValueError):
     """A column that the others determine."""
 
 
-class Solution:
-    """A model at its estimates. It is not saved: ``Model._solution_at`` makes it again.
-
-    Attributes
-    ----------
-    bias_step : what a correction for bias added to the objective's maximum, to give ``params``.
-    """
-
-    def __init__(self, model: Any, params: Floats, llf: float) -> None:
-        self.model = model
-        self.params = params
-        self.llf = llf
-        self.bias_step: Floats | float = 0.0
-        self.converged = True
-        self.iterations = 0
-        self.diverging: Bools = np.zeros(len(params), dtype=bool)
-        self.notes: list[str] = []
-
-    def correct(self, step: Floats | float | None = None) -> None:
-        """Apply the small-sample corrections. ``step`` is a reopened fit's ``bias_step``."""
-        found = self._correction()
-        self.bias_step = (found if self.converged else 0.0) if step is None else step
-        self.params = self.params + self.bias_step
-
-    def _correction(self) -> Floats:
-        """Correct the influence values at the maximum, and return the step that removes its bias."""
-        raise NotImplementedError
-
-    def found_by(self, maximum: Maximum[Any]) -> Self:
-        """Record how the search for the estimates ended."""
-        self.converged, self.iterations = maximum.converged, maximum.iterations
-        self.diverging = maximum.diverging
-        return self
-
-    @cached_property
-    def inverse_information(self) -> Floats:
-        """The model-based covariance."""
-        raise NotImplementedError
-
-    @cached_property
-    def influence(self) -> Floats:
-        """Unweighted influence values, a row for each subject of the model's sample."""
-        raise NotImplementedError
-
-    def covariance(self, cov_type: str) -> Floats:
-        """Return the covariance of the estimates, of any kind but the bootstrap's."""
-        if cov_type == "nonrobust":
-            return self.inverse_information
-        return self.sandwich(self.influence, cov_type)
-
-    def sandwich(self, influence: Floats, cov_type: str) -> Floats:
-        """Return the design's covariance of some influence values, or the plain sandwich."""
-        return influence.T @ self.model.sample.variance_operator(cov_type)(influence)
-
-
 @dataclass(frozen=True, eq=False)
 class Bootstrap(Stored, tag="bootstrap"):
     """The replicates that could be fitted. ``replicate_rng(entropy, number)`` redraws each."""
@@ -109,7 +54,7 @@ class Bootstrap(Stored, tag="bootstrap"):
     params: Floats
 
 
-class Model(Stored, LikelihoodModel, tag="model"):
+class Model(Stored, Estimator, LikelihoodModel, tag="model"):
     """The base of the models.
 
     Attributes
@@ -118,19 +63,22 @@ class Model(Stored, LikelihoodModel, tag="model"):
     frame : the user's data, as it was when the model was made; None for a model made from arrays.
     options : the keywords that ``from_formula`` was given, for ``rebuild``.
     kind : the family and link of a generalized linear model; None for any other.
+    has_baseline : whether a baseline hazard takes the place of an intercept.
     """
 
     _renamed: ClassVar[dict[str, str]] = {"sample": "_sample", "family": "kind"}
 
     _transient = ("data", "k_constant", "_data_attr", "_init_keys")
     _data_names: ClassVar[tuple[str, ...]] = ()  # further attributes that remove_data clears
-    _results_class: ClassVar[type[Results]]
+    _results_class: ClassVar[type[Fit]]
     title: ClassVar[str]
     estimator = ""
     kind: GLMFamily | None = None
     frame: pd.DataFrame
     offset: Floats | None = None
+    strata: Groups | None = None
     has_offset = False
+    has_baseline: ClassVar[bool] = False
 
     def _attach(
         self,
@@ -176,10 +124,58 @@ class Model(Stored, LikelihoodModel, tag="model"):
             fields["frame"] = self.frame.loc[:, self.frame.columns.isin(self.columns_used)]
         return fields
 
+    @property
+    def follow_up(self) -> FollowUp | None:
+        """The analysed rows' entry times, exit times and events, where the outcome is a time."""
+        return None
+
+    @property
+    def covariates(self) -> Covariates:
+        """The analysed rows' covariates."""
+        return Covariates(self.exog, self.offset, self.strata)
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows analysed."""
+        return len(self.sample.rows)
+
+    @property
+    def df_model(self) -> int:
+        """The number of parameters, less any intercept."""
+        return len(self.param_names) - ("Intercept" in self.param_names)
+
+    @property
+    def df_resid(self) -> int:
+        """The number of rows, less the number of parameters."""
+        return self.nobs - len(self.param_names)
+
+    def variance_operator(self, cov_type: str) -> Callable[[Floats], Floats]:
+        """Return what gives M u, where u' M u is the variance of influence values u."""
+        return self.sample.variance_operator(cov_type)
+
+    def require_formula(self) -> Terms:
+        """Return the terms, and refuse a model that was made from arrays."""
+        if self.terms is None:
+            raise ValueError("This needs a model that was made by from_formula.")
+        return self.terms
+
+    def matrices_of(self, data: pd.DataFrame) -> dict[str, Floats]:
+        """Return, by attribute, the matrices that other values in the same rows would give."""
+        return {"exog": self.require_formula().covariates(Rows(data, self.sample.rows)).exog}
+
+    def outcome_likelihood(
+        self, decoders: Decoders, to_impute: bool = True
+    ) -> OutcomeLikelihood[Self]:
+        """Return the likelihood of a model of the whole cohort, as a function of some columns.
+
+        ``to_impute`` says that it is to be maximised, which lets it pool small strata and use a
+        coarser grid.
+        """
+        raise NotImplementedError
+
     def covariates_of(self, rows: Rows, extrapolate: bool) -> Covariates:
         """Build the formula's covariates for complete rows of any frame."""
-        assert self.terms is not None
-        return self.terms.covariates(rows, extrapolate=extrapolate)
+        return self.require_formula().covariates(rows, extrapolate=extrapolate)
 
     def _handle_data(self, endog: Any, exog: Any, missing: str, hasconst: bool) -> Unlabelled:
         return (Labelled if self.labelled else Unlabelled)(endog, exog, hasconst=hasconst)
@@ -212,18 +208,20 @@ class Model(Stored, LikelihoodModel, tag="model"):
         return self.design is None
 
     @property
+    def uses_t(self) -> bool:
+        """Whether tests and intervals take their degrees of freedom from the influence values."""
+        return self.is_corrected
+
+    @property
     def is_corrected(self) -> bool:
         """Whether this is a weighted fit with the small-sample corrections."""
         return self.estimator == "weighted" and self.design is not None
 
     def rebuild(self, data: pd.DataFrame | None = None, **changes: Any) -> Self:
         """Return the same model on other data, or with other arguments, such as ``design=``."""
-        if self.terms is None:
-            raise ValueError("This needs a model that was made by from_formula.")
+        formula = self.require_formula().formula
         options = {"design": self.design} | self.options | changes
-        return self.from_formula(
-            self.terms.formula, self.frame if data is None else data, **options
-        )
+        return self.from_formula(formula, self.frame if data is None else data, **options)
 
     @property
     def _effect_names(self) -> list[str]:
@@ -243,10 +241,15 @@ class Model(Stored, LikelihoodModel, tag="model"):
 
     def fit(
         self,
-        cov_type: str | None = None,
-        *,
-        start_params: ArrayLike | None = None,
+        start_params: ArrayLike | str | None = None,
+        method: str = "newton",
         maxiter: int = MAXITER,
+        full_output: bool = True,
+        disp: bool = False,
+        *,
+        cov_type: str | None = None,
+        use_t: bool | None = None,
+        tol: float | None = None,
         replicates: int | None = None,
         rng: Seed = None,
         n_jobs: int | None = None,
@@ -256,20 +259,32 @@ class Model(Stored, LikelihoodModel, tag="model"):
 
         Parameters
         ----------
-        cov_type : {"design", "robust", "nonrobust", "bootstrap"}, optional
-            ``"design"``, the default for weighted fits, is the variance of both phases.
-            ``"robust"`` is the plain sandwich, which takes the weights as known.
-            ``"nonrobust"``, the default for true likelihoods, is the inverse information.
-            ``"bootstrap"`` resamples the cohort and recomputes the weights.
-        start_params : array_like, optional
-            Starting values.
+        start_params : array_like or str, optional
+            Starting values. The name of a ``cov_type`` may stand here, as in ``fit("bootstrap")``.
+        method, tol, full_output
+            As statsmodels takes them. Every method has the same maximum, and it is always found by
+            Newton's with step halving, to within 1e-4 standard errors or better.
         maxiter : int
             The most Newton steps.
+        disp : bool
+            Print how the search ended.
+        cov_type : {"design", "robust", "nonrobust", "bootstrap"}, optional
+            ``"design"``, the default for weighted fits, is the variance of both phases.
+            ``"robust"`` is the plain sandwich, which takes the weights as known; ``"HC0"`` is too.
+            ``"nonrobust"``, the default for true likelihoods, is the inverse information.
+            ``"bootstrap"`` resamples the cohort and recomputes the weights.
+        use_t : bool, optional
+            Whether tests and intervals use Student's t. The default weighted fits do.
         replicates, rng, n_jobs, progress
             For the bootstrap alone: its size (500 by default), its seed, the number of joblib
             workers, and whether to show a bar (by default, once it has run for a second).
         """
-        cov_type = self._choose_cov_type(cov_type)
+        if isinstance(start_params, str):
+            if cov_type is not None:
+                raise TypeError("Give cov_type once; start_params takes numbers.")
+            cov_type, start_params = start_params, None
+        check_choice("method", str(method).lower(), METHODS)
+        cov_type = self._choose_cov_type("robust" if cov_type == "HC0" else cov_type)
         count = check_replicates("replicates", REPLICATES if replicates is None else replicates)
         check_count("replicates", count, limit=MAX_BOOTSTRAP_VALUES // (len(self.param_names) or 1))
         if cov_type != "bootstrap":
@@ -280,9 +295,7 @@ class Model(Stored, LikelihoodModel, tag="model"):
                 n_jobs=n_jobs,
                 progress=progress or None,
             )
-        solution = self._maximize(
-            self._read_start(start_params), check_count("maxiter", maxiter, 0)
-        )
+        solution = self.solve(self._read_start(start_params), check_count("maxiter", maxiter, 0))
         self._report_failures(solution)
         bootstrap = None
         if cov_type == "bootstrap":
@@ -292,30 +305,18 @@ class Model(Stored, LikelihoodModel, tag="model"):
         else:
             covariance = solution.covariance(cov_type)
         results = self._results_class(self, solution, covariance, cov_type, bootstrap)
-        results.notes += report_far_rows(results)
+        results.report_far_rows()
+        if use_t is not None:
+            results.use_t = bool(use_t)
+        if disp:
+            print(results.describe_search())
         return results.wrapped()
 
-    def _fit_again(self, cov_type: str, start: Floats | None = None) -> Results:
+    def _fit_again(self, cov_type: str, start: Floats | None = None) -> Fit:
         """Fit as a step in another analysis, which reports far rows itself."""
-        solution = self._maximize(start, MAXITER)
+        solution = self.solve(start, MAXITER)
         self._report_failures(solution)
         return self._results_class(self, solution, solution.covariance(cov_type), cov_type)
-
-    def _maximize(self, start: Floats | None, maxiter: int) -> Solution:
-        """Find the estimates."""
-        raise NotImplementedError
-
-    def _solution_at(self, params: Floats) -> Solution:
-        """Describe the model at known estimates."""
-        raise NotImplementedError
-
-    def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
-        """Return a bootstrap replicate's estimates, and which of them were not found."""
-        raise NotImplementedError
-
-    def _candidates(self, decoders: Any) -> Any:
-        """Return the ``OutcomeLikelihood`` of a fit to the whole cohort, for imputation."""
-        raise NotImplementedError
 
     def _fitted_covariates(self) -> tuple[Floats, Ints]:
         """Return every row of covariates that the likelihood has, and the analysed row of each."""
@@ -384,27 +385,17 @@ class Model(Stored, LikelihoodModel, tag="model"):
         progress: bool | None,
     ) -> Bootstrap:
         start = np.where(solution.diverging, 0.0, solution.params - solution.bias_step)
-        task = partial(_refit_replicate, self, start)
-        fits = run_replicates(
-            task, range(count), entropy, n_jobs=n_jobs, progress=progress, label="bootstrap"
+        kept, notes = run_bootstrap(
+            partial(_refit_replicate, self, start, solution.diverging),
+            count,
+            entropy,
+            n_jobs=n_jobs,
+            progress=progress,
+            needed="a finite estimate",
+            advice="Use the default cov_type, or a smaller model.",
         )
-        kept = {
-            number: params + solution.bias_step
-            for number, (params, failed) in enumerate(fits)
-            if not (failed & ~solution.diverging).any()
-        }
-        if len(kept) < max(2, count / 2):
-            raise ValueError(
-                f"Only {len(kept)} of {count} bootstrap replicates could be fitted: the data is "
-                "too sparse. Use the default cov_type, or a smaller model."
-            )
-        if len(kept) < count:
-            message = (
-                f"{count - len(kept)} of {count} bootstrap replicates had no finite estimate and "
-                "are left out, so the standard errors may be too small."
-            )
-            solution.notes.append(warn(ConvergenceWarning, message))
-        return Bootstrap(entropy, list(kept), np.array(list(kept.values())))
+        solution.notes += notes
+        return Bootstrap(entropy, list(kept), np.array(list(kept.values())) + solution.bias_step)
 
 
 def _named_columns(value: Any) -> list[Hashable]:
@@ -416,5 +407,8 @@ def _named_columns(value: Any) -> list[Hashable]:
     return [value] if isinstance(value, (str, int)) else []
 
 
-def _refit_replicate(model: Model, start: Floats, rng: np.random.Generator) -> tuple[Floats, Bools]:
-    return model._refit(model.sample.replicate(rng), start)
+def _refit_replicate(
+    model: Model, start: Floats, infinite: Bools, rng: np.random.Generator
+) -> Floats | None:
+    params, failed = model.refit(model.sample.replicate(rng), start)
+    return None if (failed & ~infinite).any() else params

@@ -1,20 +1,17 @@
-"""The warning that a few rows, whose values lie far from all the others, can decide a fit."""
+"""The check for whether a few rows, whose values lie far from all the others, can decide a fit."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from twophase._numerics.arrays import Floats
 from twophase._numerics.leverage import FarRows, find_far_rows
 from twophase._support.messages import counted, some
-from twophase._support.warnings import InfluenceWarning, warn
-
-if TYPE_CHECKING:
-    from twophase.designs.sample import Sample
-    from twophase.models.results import Results
+from twophase.designs.sample import Sample
+from twophase.diagnostics.findings import Finding
+from twophase.models.base import Model
 
 _ADVICE = (
     "The fit is of the data as given. If such a value is a code for missing or a slip, correct it, "
@@ -22,14 +19,12 @@ _ADVICE = (
 )
 
 
-def report_far_rows(results: Results) -> list[str]:
-    """Warn of far values in the covariates or a continuous outcome, and return the notes."""
-    model = results.model
+def check_far_rows(model: Model, slopes: Floats) -> Finding:
+    """Look for far values in the covariates or a continuous outcome; ``slopes`` are log ratios."""
     sample, names = model.sample, model.param_names
     x, rows = model._fitted_covariates()
     if len(x) > len(sample.rows):
         sample = replace(sample, rows=sample.rows[rows], subjects=sample.subjects[rows])
-    slopes = np.where(results.withheld | (results.ratio_name is None), 0.0, results.params)
     findings: dict[frozenset[int], list[FarRows]] = {}
     for found in find_far_rows(x, sample.subjects, slopes):
         findings.setdefault(frozenset(found.rows.tolist()), []).append(found)
@@ -47,10 +42,10 @@ def report_far_rows(results: Results) -> list[str]:
             for found in find_far_rows(outcome, sample.subjects, np.zeros(1))
         ]
     if not sentences:
-        return []
+        return Finding("far rows", "No few rows lie far from all the others.")
     more = [f"There are {len(sentences) - 5:,} more such findings."] * (len(sentences) > 5)
     parts = ["A few rows can decide this fit.", *sentences[:5], *more, _ADVICE]
-    return [warn(InfluenceWarning, " ".join(parts))]
+    return Finding("far rows", " ".join(parts), is_concern=True)
 
 
 def _describe(sample: Sample, name: str, x: Floats, found: FarRows) -> str:

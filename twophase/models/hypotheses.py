@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import patsy
 from statsmodels.base.model import LikelihoodModelResults
-from statsmodels.stats.contrast import MultiCompResult, WaldTestResults, t_test_multi
+from statsmodels.stats.contrast import (
+    ContrastResults,
+    MultiCompResult,
+    WaldTestResults,
+    t_test_multi,
+)
 
 from twophase._numerics.arrays import Floats
+from twophase._numerics.degrees import Degrees
 from twophase._support.messages import check_alpha
 
 
@@ -20,11 +26,11 @@ class WaldTests(LikelihoodModelResults):
     """statsmodels' tests, on this package's record of the terms."""
 
     @property
-    def degrees(self) -> Any:
+    def degrees(self) -> Degrees | None:
         """What gives contrasts their ``degrees_of`` freedom and joint tests their ``hotelling``."""
         return None
 
-    def _with_degrees(self, degrees: Any) -> Any:
+    def _with_degrees(self, degrees: Floats | float) -> Self:
         """Return these results as statsmodels must see them for one test."""
         view = object.__new__(type(self))
         view.__dict__ = vars(self) | {"df_resid_inference": degrees}
@@ -72,7 +78,9 @@ class WaldTests(LikelihoodModelResults):
             ) from error
         return constraint.coefs, constraint.constants
 
-    def t_test(self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None) -> Any:
+    def t_test(
+        self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None
+    ) -> ContrastResults:
         """Test linear hypotheses one at a time, as in ``t_test("x1 + x2 = 0")``."""
         matrix, values = self._constraints(r_matrix)
         view = self
@@ -88,7 +96,7 @@ class WaldTests(LikelihoodModelResults):
         use_f: bool | None = None,
         df_constraints: int | None = None,
         scalar: bool = True,
-    ) -> Any:
+    ) -> ContrastResults:
         """Test linear hypotheses jointly, as in ``wald_test("x1 = 0, x2 = 0")``."""
         if cov_p is not None and invcov is not None:
             raise ValueError("Give cov_p= or invcov=, not both: the second replaces the first.")

@@ -1,13 +1,11 @@
-"""What a model supplies for imputation: each subject's likelihood at candidate covariates."""
+"""The outcome's likelihood at candidate covariates, for a model with one linear predictor."""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -16,113 +14,13 @@ from twophase._inputs.formulas.factors import evaluate_factors
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
-from twophase._numerics.arrays import Bools, Floats, Ints
-from twophase._numerics.candidate_scores import Derivatives, Linear
+from twophase._numerics.arrays import Floats
+from twophase._numerics.candidate_scores import Linear
 from twophase._numerics.scaling import standardize
-from twophase.models.base import MAXITER
+from twophase.models.base import Model
+from twophase.protocols.outcome_likelihood import Decoders, OutcomeLikelihood, Values
 
-# For each imputed variable: J candidates of n subjects, and what turns a flat run into a column.
-Values = Mapping[str, Floats]
-Decoders = Mapping[str, Callable[[Floats], Any]]
-_ROUNDING = 1e-5  # a file may have stored the column with few digits
-
-
-@dataclass(frozen=True)
-class Draw:
-    """One imputation (1-by-n values), and the likelihood's parameters that it was drawn at.
-
-    Where the variables are categories, it is the ``chosen`` one of some prepared ``candidates``.
-    """
-
-    values: dict[str, Floats]
-    params: Floats
-    candidates: Any = None
-    chosen: Ints | None = None
-
-
-@dataclass(frozen=True)
-class Refit:
-    """The fit to one completed data set, in the model's own terms."""
-
-    params: Floats
-    covariance: Floats
-    withheld: Bools
-    converged: bool
-
-
-class OutcomeLikelihood(ABC):
-    """The likelihood of a model of the whole cohort, as a function of the imputed variables.
-
-    It has parameters of its own, on a standard scale, which may outnumber the model's.
-
-    Attributes
-    ----------
-    basis : the matrix that turns these parameters into the model's.
-    order : which of the model's parameters each of the first of these stands for.
-    is_cheap : which of these parameters multiply no imputed variable.
-    response : each subject's outcome, as one number.
-    covariates : what else is known of each subject, by name.
-    early_exit : for follow-up, a measure of being censored early, which is then positive.
-    degrees : the number of observations that count towards degrees of freedom.
-    """
-
-    basis: Floats
-    order: Ints
-    is_cheap: Bools
-    response: Floats
-    covariates: dict[str, Any]
-    early_exit: Floats | None = None
-    degrees: int
-
-    def __init__(self, model: Any, decoders: Decoders) -> None:
-        self.model, self.decoders = model, decoders
-
-    @property
-    def formulas(self) -> list[Formula]:
-        """The model's formulas."""
-        return [self.model.terms.formula]
-
-    @abstractmethod
-    def start(self, params: Floats) -> Floats:
-        """Return these parameters, given a fit of the model to its own covariates."""
-
-    @abstractmethod
-    def prepare(self, values: Values) -> Any:
-        """Rebuild the terms at some candidates, for the other methods."""
-
-    @abstractmethod
-    def loglike(self, candidates: Any, params: Floats) -> Floats:
-        """Return each candidate's log-likelihood, up to a constant for each subject."""
-
-    @abstractmethod
-    def derivatives(self, candidates: Any, params: Floats) -> Derivatives:
-        """Return each candidate's log-likelihood with its derivatives."""
-
-    @abstractmethod
-    def completed(self, values: Values) -> Any:
-        """Return the model with each subject's only candidate as its data."""
-
-    def refit(self, draw: Draw, cov_type: str) -> Refit:
-        """Fit the model to a completed data set."""
-        found = self.completed(draw.values)._maximize(self.basis @ draw.params, MAXITER)
-        return Refit(found.params, found.covariance(cov_type), found.diverging, found.converged)
-
-    def refresh(self, candidates: Any, params: Floats, weigh: Callable[[Floats], Floats]) -> Floats:
-        """Update whatever is not among the parameters; ``weigh`` turns ``loglike`` into weights."""
-        return params
-
-    def perturb(self, params: Floats, deviation: Floats) -> Floats:
-        """Return a draw of the parameters, given a normal deviation from their estimate."""
-        return params + deviation
-
-    def subject_means(self, values: Floats) -> Floats:
-        """Average a value of each row over each subject's rows."""
-        sample = self.model.sample
-        if sample.one_row_each:
-            return values
-        means = sample.by_subject(values) / np.bincount(sample.subjects)
-        # What is left of deviations from the subject's mean is only rounding.
-        return np.asarray(means * (means.std() > _ROUNDING * values.std()))
+M = TypeVar("M", bound=Model)
 
 
 def columns_without(terms: Terms, names: Collection[str]) -> list[int]:
@@ -145,15 +43,15 @@ def standard_basis(matrix: Floats) -> Floats:
     return basis
 
 
-class LinearOutcomeLikelihood(OutcomeLikelihood):
+class LinearOutcomeLikelihood(OutcomeLikelihood[M]):
     """For a model with one linear predictor. Only the columns that can change are rebuilt.
 
     The parameters start with those of the fixed columns, and then the varying ones.
     """
 
-    def __init__(self, model: Any, decoders: Decoders) -> None:
+    def __init__(self, model: M, decoders: Decoders) -> None:
         super().__init__(model, decoders)
-        terms, sample = model.terms, model.sample
+        terms, sample = model.require_formula(), model.sample
         formula, rows = terms.formula, Rows(model.frame, sample.rows)
         self._subjects = None if sample.one_row_each else sample.subjects
         factors = {factor.text: factor for factor in formula.parsed.factors}
@@ -174,11 +72,16 @@ class LinearOutcomeLikelihood(OutcomeLikelihood):
         self.order = np.argsort(varies, kind="stable")
         self._fixed, self._varying = np.split(self.order, [varies.count(False)])
         self.covariates = {
-            model.param_names[place]: self.subject_means(model.exog[:, place])
+            model.param_names[place]: model.sample.subject_means(model.exog[:, place])
             for place in self._fixed
         }
         if model.offset is not None:
-            self.covariates["the offset"] = self.subject_means(model.offset)
+            self.covariates["the offset"] = model.sample.subject_means(model.offset)
+
+    @property
+    def formulas(self) -> list[Formula]:
+        """The model's formula."""
+        return [self.model.require_formula().formula]
 
     def _set_basis(self, of_coefficients: Floats, others: int) -> None:
         """Take the standardized coefficients, and then some ``others``, as the parameters."""
@@ -193,7 +96,7 @@ class LinearOutcomeLikelihood(OutcomeLikelihood):
 
     def _columns(self, values: Values) -> Floats:
         """Return the varying columns: v-by-J-by-r."""
-        terms = self.model.terms
+        terms = self.model.require_formula()
         if self._subjects is not None:
             values = {name: own[:, self._subjects] for name, own in values.items()}
         count, rows = next(iter(values.values())).shape
@@ -230,7 +133,7 @@ class LinearOutcomeLikelihood(OutcomeLikelihood):
         varying += self._shift[self._varying, None]
         return Linear(self._standard, list(varying))
 
-    def completed(self, values: Values) -> Any:
+    def completed(self, values: Values) -> M:
         """Return the model with the varying columns replaced."""
         exog = self.model.exog.copy(order="F")
         exog.T[self._varying] = self._columns(values)[:, 0]

@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import io
-import os
-import pickle
 from functools import cached_property
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from scipy import stats
-from statsmodels.base.model import LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
 
-from twophase._inputs.columns import Groups, check_frame
+from twophase._inputs.columns import Groups, check_frame, get_column
 from twophase._inputs.formulas.terms import Covariates
-from twophase._inputs.own_code import OwnCode
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.degrees import Degrees
-from twophase._storage.files import write_atomically
-from twophase._storage.stored import Stored
-from twophase._support.messages import check_alpha, some
+from twophase._support.messages import check_alpha, counted
 from twophase._support.report import Contents, FrameReport, Report
+from twophase._support.warnings import InfluenceWarning
 from twophase.designs.base import Design
-from twophase.models.base import Bootstrap, Model, Solution
-from twophase.models.hypotheses import WaldTests
+from twophase.diagnostics.findings import Finding
+from twophase.models.base import Bootstrap, Model
+from twophase.models.far_rows import check_far_rows
 from twophase.models.plots import forest_plot
 from twophase.models.profiles import Profiles, array_covariates, as_frame
+from twophase.models.risks import MeanRisks
+from twophase.models.wrapper import Fit, ResultsWrapper
+from twophase.protocols.estimator import Replicate, Solution
+from twophase.protocols.risk_model import Hazard, OutcomeKind, Risks, WorkingModel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,7 +43,7 @@ class NotValidError(ValueError, AttributeError):
     """A statistic that this fit does not have. ``hasattr`` is False for it."""
 
 
-class Results(Stored, WaldTests, tag="fit"):
+class Results(Fit, tag="fit"):
     """Estimates, their covariance, tests and summaries.
 
     Attributes
@@ -59,6 +57,8 @@ class Results(Stored, WaldTests, tag="fit"):
     nobs : int
         The number of rows analysed.
     converged : bool
+    mle_retvals : dict
+        ``converged``, ``iterations`` and ``fopt``, as statsmodels has them.
     notes : list of str
         The warnings and assumptions that the summary ends with.
     """
@@ -74,8 +74,9 @@ class Results(Stored, WaldTests, tag="fit"):
         "normalized_cov_params",
         "scale",
     )
-    model: Any
-    normalized_cov_params, scale = None, 1.0
+    model: Model
+    scale = 1.0
+    has_influence: ClassVar[bool] = True
     ratio_name: ClassVar[str | None] = None  # what exp(coefficient) is, if it is anything
 
     def __init__(
@@ -93,10 +94,8 @@ class Results(Stored, WaldTests, tag="fit"):
         self.objective, self.is_likelihood = solution.llf, model.is_likelihood
         self.converged, self.iterations = solution.converged, solution.iterations
         self.withheld = solution.diverging
-        self.use_t, self.bias_step = model.is_corrected, solution.bias_step
-        self.nobs = len(model.sample.rows)
-        self.df_model = len(self.params) - ("Intercept" in model.param_names)
-        self.df_resid = self.nobs - len(self.params)
+        self.use_t, self.bias_step = model.uses_t, solution.bias_step
+        self.nobs, self.df_model, self.df_resid = model.nobs, model.df_model, model.df_resid
         design = model.design
         self.notes = [*(design.notes if design else ()), *model.sample.notes, *solution.notes]
         self.notes += [note for note in model.term_notes if note not in self.notes]
@@ -105,30 +104,55 @@ class Results(Stored, WaldTests, tag="fit"):
     def _restored(self) -> None:
         hidden = self.withheld[:, None] | self.withheld
         self.cov_params_default = np.where(hidden, np.nan, self.covariance)
+        self.normalized_cov_params = self.cov_params_default / (self.scale or 1.0)
 
-    def wrapped(self) -> ResultsWrapper:
-        """Return the results as users get them, with labels on the estimates."""
-        return ResultsWrapper(self)
+    @property
+    def mle_retvals(self) -> dict[str, Any]:
+        """How the search ended. ``fopt`` is minus the objective for each row."""
+        objective = -self.objective / self.nobs
+        return {"converged": self.converged, "iterations": self.iterations, "fopt": objective}
+
+    @property
+    def mle_settings(self) -> dict[str, Any]:
+        """How the estimates were found."""
+        return {"optimizer": "newton", "cov_type": self.cov_type}
+
+    def describe_search(self) -> str:
+        """Say how the search for the estimates ended."""
+        ending = "Converged" if self.converged else "Did not converge"
+        return f"{ending} in {counted(self.iterations, 'iteration')}."
+
+    def fit_options(self, rng: np.random.Generator) -> dict[str, Any]:
+        """Return what ``fit`` needs to give estimates like these from other rows."""
+        return {}
+
+    def report_far_rows(self) -> None:
+        """Warn of a few rows that can decide the fit."""
+        self.notes += self._far_rows().report(InfluenceWarning)
+
+    def _far_rows(self) -> Finding:
+        is_ratio = ~self.withheld & (self.ratio_name is not None)
+        return check_far_rows(self.model, np.where(is_ratio, self.params, 0.0))
 
     @cached_property
-    def solution(self) -> Any:
+    def solution(self) -> Solution:
         """The model at the estimates."""
         self.model.sample  # noqa: B018 (refuses once the data is removed)
-        solution = self.model._solution_at(self.params - self.bias_step)
+        solution = self.model.solution_at(self.params - self.bias_step)
         solution.diverging = self.withheld
         if self.model.is_corrected:
             solution.correct(self.bias_step)
         return solution
 
     @cached_property
-    def degrees(self) -> Any:
+    def degrees(self) -> Degrees | None:
         """What gives contrasts their degrees of freedom; None where intervals are normal."""
-        if not self.use_t:
+        if not (self.use_t and self.model.uses_t):
             return None
         return Degrees.of(self.solution.influence, self.model.sample.weights)
 
     @cached_property
-    def df_resid_inference(self) -> Any:
+    def df_resid_inference(self) -> Floats | int:
         """The degrees of freedom of each parameter's t test, under statsmodels' name."""
         return self.df_resid if self.degrees is None else self.degrees.by_parameter
 
@@ -151,7 +175,7 @@ class Results(Stored, WaldTests, tag="fit"):
         variance = np.maximum(np.einsum("ij,ij->i", x @ self.covariance[own, own], x), 0.0)
         variance[x[:, self.withheld[own]].any(axis=1)] = np.nan
         if self.degrees is None:
-            return np.sqrt(variance), np.full(len(x), np.inf)
+            return np.sqrt(variance), np.full(len(x), self.df_resid if self.use_t else np.inf)
         contrasts = np.pad(x, [(0, 0), (0, len(self.params) - x.shape[1])])
         return np.sqrt(variance), self.degrees.degrees_of(contrasts)
 
@@ -202,7 +226,7 @@ class Results(Stored, WaldTests, tag="fit"):
     def _bic_size(self) -> int:
         return self.facts["Subjects analysed"]
 
-    def compare_lr_test(self, restricted: Any) -> tuple[float, float, int]:
+    def compare_lr_test(self, restricted: Results) -> tuple[float, float, int]:
         """Return the likelihood-ratio statistic, p-value and degrees of freedom.
 
         ``restricted`` is the fit of a model nested in this one, on the same rows.
@@ -269,11 +293,61 @@ class Results(Stored, WaldTests, tag="fit"):
         """
         if exog is None:
             sample = self.model.sample
-            own = Covariates(self.model.exog, self.model.offset)
-            return sample.like_data(self.linear_predictor(own))
+            return sample.like_data(self.linear_predictor(self.model.covariates))
         profiles = self.profiles(exog)
         eta = profiles.for_every_row(self.linear_predictor(profiles.covariates))
         return pd.Series(eta, profiles.frame.index)
+
+    @property
+    def outcome_kind(self) -> OutcomeKind | None:
+        """What the fit gives a subject's risk of; None if it gives none."""
+        kind = self.model.kind
+        return "binary" if kind is not None and kind.name == "Binomial" else None
+
+    def risks_of(self, covariates: Covariates, origin: float | None) -> Risks:
+        """Return the predictions for some rows, with risks that run from ``origin``."""
+        return self._risks(covariates, origin, self.params, None)
+
+    def resampled_risks(
+        self, covariates: Covariates, origin: float | None, replicate: Replicate
+    ) -> Risks | None:
+        """Return the same from a fit to a bootstrap replicate; None if it has no finite estimate."""
+        params, failed = self.model.refit(replicate, np.where(self.withheld, 0, self.params))
+        if (failed & ~self.withheld).any():
+            return None
+        return self._risks(covariates, origin, params, replicate)
+
+    def _risks(
+        self,
+        covariates: Covariates,
+        origin: float | None,
+        params: Floats,
+        replicate: Replicate | None,
+    ) -> Risks:
+        assert self.model.kind is not None
+        return MeanRisks(covariates, params, self.model.kind.family)
+
+    def risks_in(self, data: pd.DataFrame) -> Floats | pd.Series | Hazard:
+        """Return each row's predicted risk."""
+        return self.predict(data)
+
+    def working_model(self) -> WorkingModel:
+        """Return the fit's residuals, with what shows whose they are."""
+        model, sample, residuals = self.model, self.model.sample, self._residuals()
+        names = [] if model.terms is None else model.terms.formula.required()
+        is_binary = set(np.unique(model.endog)) <= {0, 1}
+        return WorkingModel(
+            residuals,
+            None if residuals is None else self.predict(),
+            self.outcome_kind or ("binary" if is_binary else None),
+            self.nobs,
+            not sample.one_row_each,
+            {name: get_column(model.frame, name, "residual") for name in names},
+        )
+
+    def _residuals(self) -> pd.Series | None:
+        """Return each row's outcome less its expectation, if the model has that."""
+        return None
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -361,91 +435,4 @@ class Results(Stored, WaldTests, tag="fit"):
             self.degrees = self.degrees.without_subjects(self.term_positions.values())
 
 
-class ResultsWrapper(Stored, LikelihoodResultsWrapper, tag="labelled fit"):
-    """Results with labels on the estimates. Every attribute of the results is reached through it."""
-
-    _renamed: ClassVar[dict[str, str]] = {"fit": "_results"}
-
-    _transient = ("__doc__",)
-    # Values by row are labelled already, like the user's frame.
-    _wrap_attrs: ClassVar[dict[str, str]] = {
-        name: how for name, how in LikelihoodResultsWrapper._wrap_attrs.items() if how != "rows"
-    }
-    _wrap_methods: ClassVar[dict[str, str]] = {"conf_int": "columns"}
-
-    def cov_params(self, r_matrix: Any = None, column: Any = None, *more: Any, **named: Any) -> Any:
-        """Return the labelled covariance of the estimates, or an array for some of them."""
-        covariance = self._results.cov_params(r_matrix, column, *more, **named)
-        whole = r_matrix is None and column is None
-        return self.model.data.wrap_output(covariance, "cov") if whole else covariance
-
-    def _restored(self) -> None:
-        self.__doc__ = self._results.__doc__
-
-    def __repr__(self) -> str:
-        return f"<{type(self._results).__name__}: {self._results.model.formula or 'from arrays'}>"
-
-    @classmethod
-    def load(cls, fname: str | os.PathLike[str] | IO[bytes]) -> ResultsWrapper:
-        """Reopen results, as ``load_results`` does."""
-        return load_results(fname)
-
-    def save(self, fname: str | os.PathLike[str] | IO[bytes], remove_data: bool = False) -> None:
-        """Pickle the results, for ``load``. ``remove_data`` applies to the file alone."""
-        results = self._results
-        if remove_data:
-            results._fields()  # so that the copy does not have to fit again
-            results = results._replace()
-            results.remove_data()
-        try:
-            content = pickle.dumps(results.wrapped(), protocol=4)
-        except (AttributeError, pickle.PicklingError) as error:
-            raise TypeError(
-                f"The fit cannot be saved: {error}. Define your own class at the top of a module."
-            ) from error
-        if isinstance(fname, (str, os.PathLike)):
-            write_atomically(fname, content)
-        else:
-            fname.write(content)
-
-
 populate_wrapper(ResultsWrapper, Results)
-
-
-def load_results(path: str | os.PathLike[str] | IO[bytes]) -> ResultsWrapper:
-    """Reopen results that were written by ``fit.save(path)``.
-
-    The file is a pickle, as in statsmodels, so open only files that you trust.
-    """
-    is_path = isinstance(path, (str, os.PathLike))
-    stream = io.BytesIO(Path(path).expanduser().read_bytes()) if is_path else path  # type: ignore[arg-type]
-    name = path if is_path else "The file"
-    unpickler = _Unpickler(stream)  # type: ignore[arg-type]
-    try:
-        fit = unpickler.load()
-    except Exception as error:  # pickle's documentation allows any
-        if unpickler.missing:
-            raise ValueError(
-                f"{name} needs {some(unpickler.missing)}. Define or import that, and open it again."
-            ) from error
-        if isinstance(error, ValueError) and not isinstance(error, UnicodeError):
-            raise
-        raise ValueError(f"{name} is not a saved fit, or is damaged ({error!r}).") from error
-    if not isinstance(fit, ResultsWrapper):
-        raise ValueError(f"{name} does not hold a fit.")
-    return fit
-
-
-class _Unpickler(pickle.Unpickler):
-    """Opens a file that names a function which is not defined here, as format 1 may."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        super().__init__(stream)
-        self.missing: list[str] = []
-
-    def find_class(self, module: str, name: str) -> Any:
-        try:
-            return super().find_class(module, name)
-        except (AttributeError, ImportError):
-            self.missing.append(f"{module}.{name}")
-            return OwnCode(name, f"{module}.{name}")

@@ -14,13 +14,16 @@ from twophase._numerics.arrays import Floats, Ints, group_sums
 from twophase._support.messages import check_choice, check_count, counted, some
 from twophase.designs.cells import allocate
 from twophase.designs.cohort import CohortReader
+from twophase.models.results import Results
+from twophase.models.wrapper import ResultsWrapper
+from twophase.protocols.risk_model import is_fit, unwrapped
 
 _ROUNDING = 1e-20
 
 
 def optimal_allocation(
     data: pd.DataFrame,
-    influence: Any,
+    influence: ResultsWrapper | Column | pd.DataFrame,
     size: int,
     strata: Columns,
     *,
@@ -55,13 +58,15 @@ def optimal_allocation(
     Series
         The sizes by stratum, for ``Stratified.draw(data, sizes, strata)``.
     """
-    is_fit = hasattr(influence, "params")
-    reader = CohortReader(data, _id_of(influence) if is_fit else id, check_order=False)
+    fit = _own_fit(influence) if is_fit(influence) else None
+    reader = CohortReader(data, id if fit is None else _id_of(fit), check_order=False)
     groups = reader.groups(strata, "strata")
     available = groups.counts()
     if check_count("size", size) > available.sum():
         raise ValueError(f"size is {size:,}, but the cohort has {available.sum():,} subjects.")
-    values, weights = (_of_fit if is_fit else _of_columns)(reader, influence, term)
+    values, weights = (
+        _of_columns(reader, influence, term) if fit is None else _of_fit(reader, fit, term)
+    )
     variances = stratum_variances(values, weights, groups)
     scales = weights @ values**2
     if (available @ variances <= _ROUNDING * scales).any():
@@ -101,11 +106,16 @@ def stratum_variances(values: Floats, weights: Floats, strata: Groups) -> Floats
     return squares * (known / np.maximum(known - 1, 1))[:, None]
 
 
-def _id_of(fit: Any) -> Any:
-    if not hasattr(fit, "influence"):
+def _own_fit(fit: object) -> Results:
+    results = unwrapped(fit)
+    if not (isinstance(results, Results) and results.has_influence):
         raise TypeError(
             "influence must be a twophase fit that has influence values, or the values."
         )
+    return results
+
+
+def _id_of(fit: Results) -> Column | None:
     return fit.model.options.get("id") if fit.design is None else fit.design.subjects.id_name
 
 
@@ -117,9 +127,9 @@ def _chosen(table: pd.DataFrame, term: str | Sequence[str] | None) -> pd.DataFra
     return table if term is None else table[as_list(term)]
 
 
-def _of_fit(reader: CohortReader, fit: Any, term: Any) -> tuple[Floats, Floats]:
+def _of_fit(reader: CohortReader, fit: Results, term: Any) -> tuple[Floats, Floats]:
     table, ids = _chosen(fit.influence, term), reader.subjects.ids
-    if fit.bse[table.columns].isna().any() if fit.model.labelled else np.isnan(fit.bse).any():
+    if fit.df[table.columns].isna().any():
         raise ValueError(
             "The fit has no finite estimate of that term, so it has no influence values."
         )
@@ -139,9 +149,12 @@ def _of_fit(reader: CohortReader, fit: Any, term: Any) -> tuple[Floats, Floats]:
     return values, weights
 
 
-def _of_columns(reader: CohortReader, influence: Any, term: Any) -> tuple[Floats, Floats]:
-    is_table = isinstance(influence, pd.DataFrame)
-    specs = [column for _, column in _chosen(influence, term).items()] if is_table else [influence]
+def _of_columns(
+    reader: CohortReader, influence: Column | pd.DataFrame, term: Any
+) -> tuple[Floats, Floats]:
+    specs = [influence]
+    if isinstance(influence, pd.DataFrame):
+        specs = [column for _, column in _chosen(influence, term).items()]
     subjects, rows = reader.subjects, []
     for spec in specs:
         column = subjects.column(reader.data, spec, "influence")

@@ -27,7 +27,7 @@ from twophase.designs.stratified import Stratified
 from twophase.planning.allocation import neyman_sizes, stratum_variances
 from twophase.planning.marker import MarkerGivenCohort
 
-Draw = Callable[..., Design]  # called with rng=
+Sampler = Callable[..., Design]  # called with rng=
 
 SMALLEST_BUDGET = 30
 _FEWEST_CONTROLS = 20
@@ -37,7 +37,7 @@ _ASSAYS_PER_STRATUM = 25
 
 
 class BuiltInDesigns:
-    """Makes each built-in design for one cohort. A sampler takes a budget and returns a ``Draw``."""
+    """Makes each built-in design for one cohort. A sampler takes a budget and returns a ``Sampler``."""
 
     def __init__(self, markers: MarkerGivenCohort, term: str, rng: np.random.Generator) -> None:
         self.markers, self.model, self.term = markers, markers.model, term
@@ -45,7 +45,7 @@ class BuiltInDesigns:
         self.size, self.cases = len(self.model.subjects), int(self.model.is_case.sum())
         *self.times, self.event = self.model.outcome_arguments
 
-    def samplers(self) -> dict[str, tuple[Callable[[int], Draw], tuple[str, ...]]]:
+    def samplers(self) -> dict[str, tuple[Callable[[int], Sampler], tuple[str, ...]]]:
         """Return, by name, each design for this outcome and the estimators that are valid for it."""
         modelled = ("sieve", "imputation")
         weighted = ("weighted", "raked", *modelled)
@@ -77,17 +77,17 @@ class BuiltInDesigns:
         needed = self.cases + _FEWEST_CONTROLS if name == "case-cohort" else SMALLEST_BUDGET
         return max(needed, SMALLEST_BUDGET)
 
-    def _draw(self, design: Any, *arguments: Any, **options: Any) -> Draw:
-        return partial(design.draw, self.model.data, *arguments, id=self.model.id, **options)
+    def _draw(self, draw: Sampler, *arguments: Any, **options: Any) -> Sampler:
+        return partial(draw, self.model.data, *arguments, id=self.model.id, **options)
 
-    def random(self, budget: int) -> Draw:
+    def random(self, budget: int) -> Sampler:
         """Take a simple random sample."""
-        return self._draw(Stratified, budget)
+        return self._draw(Stratified.draw, budget)
 
-    def case_cohort(self, budget: int) -> Draw:
+    def case_cohort(self, budget: int) -> Sampler:
         """Take every case, and a subcohort whose non-cases are expected to take the rest."""
         return self._draw(
-            CaseCohort, self.event, fraction=(budget - self.cases) / (self.size - self.cases)
+            CaseCohort.draw, self.event, fraction=(budget - self.cases) / (self.size - self.cases)
         )
 
     def _halves(self, budget: int) -> dict[str, Any]:
@@ -97,32 +97,32 @@ class BuiltInDesigns:
         )
         return {"cases": int(cases), "controls_per_case": controls / cases}
 
-    def case_control(self, budget: int) -> Draw:
+    def case_control(self, budget: int) -> Sampler:
         """Take cases and non-cases at random."""
-        return self._draw(CaseControl, self.event, **self._halves(budget))
+        return self._draw(CaseControl.draw, self.event, **self._halves(budget))
 
-    def goodness_of_fit(self, budget: int) -> Draw:
+    def goodness_of_fit(self, budget: int) -> Sampler:
         """Take cases and non-cases, favouring those whom the cheap covariates predict worst."""
         follow_up = dict(zip(("time", "entry"), reversed(self.times), strict=False))
         options = follow_up | self._halves(budget)
         return self._draw(
-            GoodnessOfFit, self.event, self.model.working_fit, fixed_size=True, **options
+            GoodnessOfFit.draw, self.event, self.model.working_fit, fixed_size=True, **options
         )
 
-    def extremes(self, budget: int) -> Draw:
+    def extremes(self, budget: int) -> Sampler:
         """Take the two tails of the working model's residuals, in narrow bands of its risk."""
-        return self._draw(ResidualExtremes, self.model.working_fit, budget)
+        return self._draw(ResidualExtremes.draw, self.model.working_fit, budget)
 
-    def nested(self, budget: int) -> Draw:
+    def nested(self, budget: int) -> Sampler:
         """Take one control each for some cases or, if that leaves assays, more for every case."""
         subjects = self.model.subjects
         *entry, time = self.times
         luck = subjects.uniforms(replicate_rng(self.entropy, 0))
 
         match = self.model.strata if self.model.can_match else None
-        draw = partial(self._draw, NestedCaseControl, time, self.event, *entry, match=match)
+        draw = partial(self._draw, NestedCaseControl.draw, time, self.event, *entry, match=match)
 
-        def draw_with(ratio: float) -> Draw:
+        def draw_with(ratio: float) -> Sampler:
             if ratio <= 1:
                 return draw(cases=max(2, round(ratio * self.cases)))
             return draw(controls_per_case=subjects.expand(np.floor(ratio + luck), 1.0, "controls"))
@@ -157,7 +157,7 @@ class BuiltInDesigns:
         variances = stratum_variances(self._influence, np.ones(self.size), strata)
         return neyman_sizes(budget, np.sqrt(variances.mean(axis=1)), strata.counts())
 
-    def optimal_strata(self, budget: int) -> Draw:
+    def optimal_strata(self, budget: int) -> Sampler:
         """Take Neyman's sizes, over case status, thirds of the residuals and the expected marker."""
         is_case, expected = self.model.is_case, self.markers.expected
         codes = is_case.astype(np.intp)
@@ -169,7 +169,7 @@ class BuiltInDesigns:
         labels, codes = np.unique(codes, return_inverse=True)
         sizes = self._neyman(budget, Groups(codes, labels.tolist(), ["stratum"]))
         strata = self.model.subjects.expand(codes, -1, "stratum")
-        return self._draw(Stratified, dict(enumerate(sizes.tolist())), strata)
+        return self._draw(Stratified.draw, dict(enumerate(sizes.tolist())), strata)
 
     @cached_property
     def _patterns(self) -> Groups:
@@ -177,16 +177,16 @@ class BuiltInDesigns:
         always = responses == self.model.row_counts
         return Groups((responses > 0).astype(np.intp) + always, list(PATTERNS), ["pattern"])
 
-    def _of_patterns(self, sizes: Ints) -> Draw:
+    def _of_patterns(self, sizes: Ints) -> Sampler:
         chances = np.where(sizes > 0, sizes / np.maximum(self._patterns.counts(), 1), 1.0)
-        return self._draw(ResponsePattern, outcome=self.event, probabilities=tuple(chances))
+        return self._draw(ResponsePattern.draw, outcome=self.event, probabilities=tuple(chances))
 
-    def patterns(self, ratio: tuple[int, int, int], budget: int) -> Draw:
+    def patterns(self, ratio: tuple[int, int, int], budget: int) -> Sampler:
         """Take the patterns none, some and all in a ratio, as far as there are enough of each."""
         return self._of_patterns(
             allocate(budget, np.array(ratio, np.float64), self._patterns.counts())
         )
 
-    def optimal_patterns(self, budget: int) -> Draw:
+    def optimal_patterns(self, budget: int) -> Sampler:
         """Take Neyman's sizes for the three patterns."""
         return self._of_patterns(self._neyman(budget, self._patterns))

@@ -14,20 +14,12 @@ from twophase._support.messages import check_alpha, check_choice, check_count, c
 from twophase._support.parallel import Seed, check_replicates, draw_entropy
 from twophase._support.warnings import TwoPhaseWarning, warn
 from twophase.designs.base import Design
-from twophase.planning.built_in_designs import SMALLEST_BUDGET, BuiltInDesigns, Draw
+from twophase.planning.built_in_designs import SMALLEST_BUDGET, BuiltInDesigns, Sampler
 from twophase.planning.comparison import DesignComparison
 from twophase.planning.marker import AssumedMarker, MarkerGivenCohort
 from twophase.planning.planned_model import PlannedModel, plan_model
 from twophase.planning.search import find_budgets
-from twophase.planning.trial import (
-    ESTIMATORS,
-    FULL_COHORT,
-    Analyst,
-    Figures,
-    Pair,
-    Trial,
-    has_weights,
-)
+from twophase.planning.trial import ESTIMATORS, FULL_COHORT, Analyst, Figures, Pair, Trial
 
 OwnDesign = Callable[[pd.DataFrame, int, np.random.Generator], Design]
 _DEFAULT_ESTIMATORS = ("weighted", "conditional", "sieve", "ACML")
@@ -177,7 +169,7 @@ def _choose(
     estimators: str | Sequence[str] | None,
     own_designs: Mapping[str, OwnDesign],
     budget: int,
-) -> tuple[dict[str, Callable[[int], Draw]], list[Pair]]:
+) -> tuple[dict[str, Callable[[int], Sampler]], list[Pair]]:
     """Return the samplers of the chosen designs, and the pairs of those with a valid estimator."""
     built_in, model = built_in_designs.samplers(), built_in_designs.model
     names = _read_names(f"For a {model.kind} outcome, each of designs", designs, built_in, built_in)
@@ -210,20 +202,20 @@ def _read_names(
     return names
 
 
-def _own_sampler(function: OwnDesign, data: pd.DataFrame, budget: int) -> Draw:
+def _own_sampler(function: OwnDesign, data: pd.DataFrame, budget: int) -> Sampler:
     return lambda rng: function(data.copy(), budget, rng)
 
 
-def _valid_for(design: Any, model: PlannedModel) -> tuple[str, ...]:
+def _valid_for(design: object, model: PlannedModel) -> tuple[str, ...]:
     """Ask an example of the user's own design which estimators it allows."""
     if not isinstance(design, Design):
         raise TypeError(f"Each of own_designs must return a design; got {type(design).__name__}.")
     repeated = model.kind == "longitudinal"
     allowed = {
         "conditional": model.kind == "survival" and model.strata is None and _has_sets(design),
-        "ACML": repeated and hasattr(design, "sampling_of"),
-        "weighted": has_weights(design),
-        "raked": has_weights(design) and not repeated,
+        "ACML": repeated and design.selection.pattern_probabilities is not None,
+        "weighted": design.has_weights,
+        "raked": design.has_weights and not repeated,
         "sieve": not repeated,
         "imputation": True,
     }

@@ -13,7 +13,7 @@ from twophase._support.messages import check_choice
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents, Report
 from twophase.designs.base import Design
-from twophase.planning.built_in_designs import Draw
+from twophase.planning.built_in_designs import Sampler
 from twophase.planning.plots import dot_plot
 from twophase.planning.simulation import with_error
 
@@ -47,11 +47,11 @@ class DesignComparison(Stored, tag="comparison of designs"):
         notes: list[str],
         power: float,
         is_reverse: bool,
-        samplers: Mapping[str, Callable[[int], Draw]],
+        samplers: Mapping[str, Callable[[int], Sampler]],
     ) -> None:
         self.table, self.facts, self.notes = table, facts, notes
         self.power, self.is_reverse = power, is_reverse
-        self.samplers: Mapping[str, Callable[[int], Draw]] | None = samplers
+        self.samplers: Mapping[str, Callable[[int], Sampler]] | None = samplers
 
     def _restored(self) -> None:
         self.samplers = None
@@ -95,7 +95,7 @@ class DesignComparison(Stored, tag="comparison of designs"):
         )
 
     def plot(self, measure: str | None = None, ax: Axes | None = None) -> Axes:
-        """Draw a column of the table by design and estimator: the power, or the assays needed."""
+        """Sampler a column of the table by design and estimator: the power, or the assays needed."""
         measure = measure or ("assays" if self.is_reverse else "power")
         check_choice("measure", measure, _LABELS)
         table = self.table.set_index(["design", "estimator"])
@@ -107,7 +107,7 @@ class DesignComparison(Stored, tag="comparison of designs"):
     def draw(
         self, design: str | None = None, estimator: str | None = None, *, rng: Seed = None
     ) -> Design:
-        """Draw the real sample: of the first row, or of the first with that design and estimator."""
+        """Sampler the real sample: of the first row, or of the first with that design and estimator."""
         if self.samplers is None:
             raise ValueError(
                 "The cohort is not saved with a comparison; run compare_designs again."

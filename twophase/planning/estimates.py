@@ -4,16 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from twophase._numerics.arrays import Floats
+from twophase.evaluation.results import Measure
+from twophase.models.results import Results
+from twophase.protocols.risk_model import is_fit, unwrapped
 
 FIELDS = ("estimate", "se", "lower", "upper")
 UNNAMED = "estimate"
+
+
+@runtime_checkable
+class Estimates(Protocol):
+    """Any fit, as statsmodels has them."""
+
+    params: ArrayLike
+    bse: ArrayLike
+
+    def conf_int(self, alpha: float) -> ArrayLike:
+        """Return the limits, a row for each parameter."""
+
+
+@runtime_checkable
+class Tabular(Protocol):
+    """Any result that makes a frame of estimates."""
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return the frame."""
+
 
 # FIELDS by term. None is something that the analysis does not give; NaN is a failure to give it.
 Readings = dict[str, list[float | None]]
@@ -34,8 +58,8 @@ def read_outcome(
     items = outcome.items() if isinstance(outcome, Mapping) else [("", outcome)]
     for key, value in items:
         name = str(key)
-        if isinstance(value, Real) or _is_measure(value):
-            row = _read_measure(value, alpha) if _is_measure(value) else [float(value)]
+        if isinstance(value, (Real, Measure)):
+            row = _read_measure(value, alpha) if isinstance(value, Measure) else [float(value)]
             table, part = {name or UNNAMED: row}, ""
         else:
             table, part = dict(_read_table(value, alpha)), name
@@ -48,26 +72,20 @@ def read_outcome(
     return parts
 
 
-def _is_measure(value: Any) -> bool:
-    return not isinstance(value, (pd.Series, pd.DataFrame)) and isinstance(
-        getattr(value, "estimate", None), Real
-    )
-
-
-def _read_measure(measure: Any, alpha: float) -> list[Any]:
+def _read_measure(measure: Measure, alpha: float) -> list[Any]:
     limits = np.ravel(measure.conf_int(alpha))
     return [float(measure.estimate), float(measure.bse), *map(float, limits)]
 
 
 def _read_table(value: Any, alpha: float) -> Iterator[tuple[str, list[Any]]]:
-    is_fit = hasattr(_unlabelled(value), "params")
+    is_fitted = is_fit(value) or isinstance(value, Estimates)
     if isinstance(value, pd.Series):
         value = value.to_frame(UNNAMED)
-    elif not is_fit and hasattr(value, "to_frame"):
+    elif not is_fitted and isinstance(value, Tabular):
         value = value.to_frame()
     if isinstance(value, pd.DataFrame):
         terms, columns = _frame_terms(value), _frame_columns(value, alpha)
-    elif is_fit:
+    elif is_fitted:
         terms, columns = _fit_terms(value), _fit_columns(value, alpha)
     else:
         raise TypeError(
@@ -102,20 +120,17 @@ def _frame_columns(frame: pd.DataFrame, alpha: float) -> list[Floats]:
     return [estimate, se, estimate - margin, estimate + margin]
 
 
-def _unlabelled(fit: Any) -> Any:
-    return getattr(fit, "_results", fit)  # statsmodels' labelling costs as much as a small fit
-
-
-def _fit_terms(fit: Any) -> list[str]:
-    params = fit.params
-    if isinstance(params, pd.Series):
-        return [str(term) for term in params.index]
-    names = getattr(getattr(fit, "model", None), "exog_names", None) or []
+def _fit_terms(fit: Estimates) -> list[str]:
+    if isinstance(fit.params, pd.Series):
+        return [str(term) for term in fit.params.index]
+    params = np.asarray(fit.params)
+    names = (cast(Results, fit).model.exog_names if is_fit(fit) else None) or []
     return list(names) if len(names) == len(params) else [f"x{i + 1}" for i in range(len(params))]
 
 
-def _fit_columns(fit: Any, alpha: float) -> list[Floats]:
-    fit = _unlabelled(fit)
+def _fit_columns(fit: Estimates, alpha: float) -> list[Floats]:
+    fit = cast(Estimates, unwrapped(fit))  # statsmodels' labelling costs as much as a small fit
+    # Another library's fit may say this in either way, or not at all.
     search = getattr(fit, "mle_retvals", None) or {}
     if not getattr(fit, "converged", search.get("converged", True)):
         raise NotConverged("The fit did not converge.")
@@ -141,9 +156,9 @@ def _add_phase_two(
 
 def _own_phase_two(value: Any) -> Floats | None:
     """Return a weighted estimate's phase-two variances, which its design gives directly."""
-    if not (hasattr(value, "design") and hasattr(value, "influence")):
-        return None
-    if value.design is None or getattr(value, "is_likelihood", False):
+    value = unwrapped(value)
+    is_weighted = isinstance(value, Results) and value.has_influence and not value.is_likelihood
+    if not (is_weighted or isinstance(value, Measure)) or value.design is None:
         return None
     first, second = map(np.diag, value.design.covariance_by_phase(np.asarray(value.influence)))
     # A variance of another kind, such as Prentice's, does not split in this way.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +10,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-from scipy.special import log_expit
 
 from twophase._inputs.columns import Column, check_frame, get_column
 from twophase._inputs.formulas.expression import Expression
@@ -22,15 +20,17 @@ from twophase._inputs.subjects import Subjects, column_name
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._support.messages import some
 from twophase.designs.base import Design
+from twophase.models.base import Model
 from twophase.models.cox.model import CoxPH
 from twophase.models.glm.model import GLM
 from twophase.models.marginalized.model import MarginalizedTransition
+from twophase.models.wrapper import ResultsWrapper
 
 MAX_SUBJECTS = 1_000_000
 _OFFSET = "_marker_effect"
 
 
-class PlannedModel(ABC):
+class PlannedModel:
     """A formula, the cohort's complete rows, and the marker's assumed coefficients.
 
     Attributes
@@ -41,7 +41,7 @@ class PlannedModel(ABC):
     """
 
     kind: ClassVar[str]
-    model_class: ClassVar[Any]
+    model_class: ClassVar[type[Model]]
     fixed_options: ClassVar[dict[str, Any]] = {}
 
     def __init__(
@@ -65,7 +65,7 @@ class PlannedModel(ABC):
         self.formula = Formula.read(formula, trial, known=("within", "between"))
         _check_marker(self.formula, name)
         built = self.build(trial)
-        self.working_formula = _without_marker(self.formula, name, built.terms)
+        self.working_formula = _without_marker(self.formula, name, built.require_formula())
         self.rows: Ints = np.sort(built.sample.rows)
         if len(self.rows) < len(data):
             self.data = self.data.take(self.rows)
@@ -78,7 +78,7 @@ class PlannedModel(ABC):
     def _read_effects(self, effect: Any) -> tuple[dict[str, float], Floats]:
         marker = self._trial_marker()
         once, twice = (self.build(self.with_marker(times * marker)) for times in (1, 2))
-        per_unit = once.sample.like_data(twice.exog - once.exog, once.terms.names)
+        per_unit = once.sample.like_data(twice.exog - once.exog, once.require_formula().names)
         per_unit = per_unit.loc[:, per_unit.any()].div(marker[self.subjects.codes], axis=0)
         terms = list(per_unit.columns)
         if not isinstance(effect, Mapping):
@@ -101,7 +101,7 @@ class PlannedModel(ABC):
         design: Design | None = None,
         formula: Formula | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> Model:
         """Make the model, with the planned formula unless another is given."""
         formula = formula or self.formula
         return self.model_class.from_formula(
@@ -109,7 +109,7 @@ class PlannedModel(ABC):
         )
 
     @cached_property
-    def working_fit(self) -> Any:
+    def working_fit(self) -> ResultsWrapper:
         """The fit of the cheap covariates alone."""
         return self.build(self.data, formula=self.working_formula).fit()
 
@@ -117,7 +117,7 @@ class PlannedModel(ABC):
     def strata(self) -> pd.Series | None:
         """Each row's stratum of the baseline hazard, if the model has several."""
         model = self.working_fit.model
-        groups = getattr(model, "strata", None)
+        groups = model.strata
         return None if groups is None else model.sample.like_data(groups.codes).rename("stratum")
 
     @cached_property
@@ -150,12 +150,17 @@ class PlannedModel(ABC):
         )
         fitted = self.slopes * marker[codes]
         fit = self.build(self.data.assign(**{_OFFSET: fitted}), formula=formula).fit()
-        loglike = self._loglike_of_offset(fit, fitted)
-        return lambda other: loglike(self.slopes * other[codes])
+        whole, params = self._with_trial_marker, fit.params.to_dict() | self.effects
+        whole = whole._replace(**whole.matrices_of(self.with_marker(marker)))
+        likelihood = whole.outcome_likelihood({self.name: np.asarray}, to_impute=False)
+        start = likelihood.start(np.array([params[name] for name in whole.param_names]))
+        return lambda other: likelihood.loglike(
+            likelihood.prepare({self.name: other[None]}), start
+        )[0]
 
-    @abstractmethod
-    def _loglike_of_offset(self, fit: Any, fitted: Floats) -> Callable[[Floats], Floats]:
-        """Return subjects' log-likelihoods as a function of rows' offsets, which were ``fitted``."""
+    @cached_property
+    def _with_trial_marker(self) -> Model:
+        return self.build(self.with_marker(self._trial_marker()))
 
     @cached_property
     def response(self) -> Floats:
@@ -183,7 +188,7 @@ class PlannedModel(ABC):
         return pd.Series(values, self.data.index, name=name)
 
     @staticmethod
-    def _by_row(model: Any, values: Any) -> Floats:
+    def _by_row(model: Model, values: Any) -> Floats:
         return model.sample.like_data(values.astype(np.float64)).to_numpy()
 
     @cached_property
@@ -229,12 +234,6 @@ class SurvivalModel(PlannedModel):
             )
         ]
 
-    def _loglike_of_offset(self, fit: Any, fitted: Floats) -> Callable[[Floats], Floats]:
-        expected = self.response - fit.resid_martingale.to_numpy()
-        return lambda offset: self.by_subject(
-            self.response * offset - expected * np.exp(offset - fitted)
-        )
-
 
 class BinaryModel(PlannedModel):
     """A logistic model."""
@@ -243,24 +242,12 @@ class BinaryModel(PlannedModel):
     model_class = GLM
     fixed_options: ClassVar[dict[str, Any]] = {"family": "binomial"}
 
-    def _loglike_of_offset(self, fit: Any, fitted: Floats) -> Callable[[Floats], Floats]:
-        model = fit.model
-        cheap = self._by_row(model, model.exog @ fit.params.to_numpy() + model.offset) - fitted
-        return lambda offset: self.by_subject(log_expit((2 * self.response - 1) * (cheap + offset)))
-
 
 class LongitudinalModel(PlannedModel):
     """A marginalized transition model."""
 
     kind = "longitudinal"
     model_class = MarginalizedTransition
-
-    def _loglike_of_offset(self, fit: Any, fitted: Floats) -> Callable[[Floats], Floats]:
-        def loglike(offset: Floats) -> Floats:
-            model = fit.model.with_covariates(self.data.assign(**{_OFFSET: offset}))
-            return self.by_id(model.subject_likelihoods(fit.params)["loglike"])
-
-        return loglike
 
 
 def plan_model(

@@ -210,7 +210,7 @@ def pull_list(
     if not isinstance(design, Design):
         raise TypeError(f"design must be a twophase design; got {type(design).__name__}.")
     # Calibration and smoothing change the weights, and not who is pulled with whom.
-    design = getattr(design.unadjusted, "source", design.unadjusted)
+    design = design.as_drawn
     capacity, generator = check_count("batch_size", batch_size), np.random.default_rng(rng)
     by_id = design.subjects.id_order()
     sample = by_id[design.is_sampled[by_id]]
@@ -220,7 +220,7 @@ def pull_list(
     if largest > capacity:
         raise ValueError(f"batch_size is {capacity:,}, but a matched set has {largest:,} members.")
     groups = bundles(sets, len(sample), capacity)
-    cells = getattr(design, "cells", None) or getattr(design, "strata", None)
+    cells = design.selection.cells
     codes = np.zeros_like(sample) if cells is None else cells.codes[sample]
     balanced = _upper_tail(design, sample) if is_case is None else is_case
     batch = pack(groups, balanced, codes, capacity, generator)
@@ -241,7 +241,7 @@ def pull_list(
 
 def _upper_tail(design: Design, sample: Ints) -> Bools:
     """Flag the positive residuals, which stand in for the cases of a design that has no outcome."""
-    residuals = design.working_residual
+    residuals = design.selection.working_residual
     return np.zeros(len(sample), bool) if residuals is None else residuals[sample] > 0
 
 
@@ -253,7 +253,7 @@ def _read_columns(
     case: Column | None,
 ) -> tuple[dict[Any, pd.Series], Bools | None]:
     """Return the sample's columns for the list, and which of it are cases."""
-    is_case = getattr(design, "is_case", None)
+    is_case = design.selection.is_case
     is_case = None if is_case is None else is_case[sample]
     if not as_list(specimen) and case is None:
         if data is not None:
@@ -294,11 +294,14 @@ def _per_subject(subjects: Subjects, column: pd.Series) -> pd.Series:
 
 def _matched_sets(design: Design, sample: Ints) -> list[list[int]]:
     """Return each set's members as places in ``sample``, in an order that the rows' does not affect."""
-    sets = getattr(design, "sets", None)
-    if sets is None:
+    selection = design.selection
+    if not selection.has_sets:
         return []
-    places = pd.Series(design.subjects.ids[sample].get_indexer(sets["id"]))
-    rows = places.groupby(sets["set"].to_numpy()).indices.values()
+    if selection.set_members is None:
+        design.refuse("pull_list", "the matched sets, and this design was declared without sets=")
+    sets, members = selection.set_members
+    places = pd.Series(pd.Index(sample).get_indexer(members))
+    rows = places.groupby(sets).indices.values()
     return sorted(sorted(places.to_numpy()[own].tolist()) for own in rows)
 
 

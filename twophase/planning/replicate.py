@@ -24,7 +24,13 @@ Analysis = Callable[[Any, np.random.Generator], Any]
 Record = dict[str, dict[str, Any]]
 
 MAX_RESAMPLED_CELLS = 200_000_000
-_listener = threading.local()
+
+
+class _Listener(threading.local):
+    heard: dict[str, str] | None = None
+
+
+_listener = _Listener()
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ def _routed_warnings() -> Iterator[None]:
         show = warnings.showwarning
 
         def route(message: Warning | str, category: type[Warning], *place: Any) -> None:
-            heard = getattr(_listener, "heard", None)
+            heard = _listener.heard
             if heard is None:
                 show(message, category, *place)
             else:
@@ -119,7 +125,7 @@ _routing = _Routing()
 @contextmanager
 def _hearing() -> Iterator[dict[str, str]]:
     """Collect the first message of each class of warning, whatever the filters in force."""
-    outer = getattr(_listener, "heard", None)
+    outer = _listener.heard
     _listener.heard = {}
     try:
         with _routing:
@@ -148,7 +154,7 @@ class Resampler:
             raise ValueError(f"size is {self.size:,}; the limit is {limit:,} rows.")
 
     def __call__(self, rng: np.random.Generator) -> pd.DataFrame:
-        """Draw a cohort."""
+        """Sampler a cohort."""
         drawn = rng.integers(len(self.counts), size=self.size)
         counts = self.counts[drawn]
         shifts = np.cumsum(self.counts)[drawn] - np.cumsum(counts)

@@ -16,10 +16,12 @@ from twophase._numerics.arrays import Floats
 from twophase._support.warnings import ConvergenceWarning, ImputationWarning, SieveWarning
 from twophase.designs.base import Design
 from twophase.missing.imputation.model import MultipleImputation
+from twophase.missing.sieve.base import SieveModel
 from twophase.missing.sieve.cox import SieveCoxPH
 from twophase.missing.sieve.glm import SieveGLM
 from twophase.models.conditional_logit.model import ConditionalLogit
-from twophase.planning.built_in_designs import Draw
+from twophase.models.wrapper import ResultsWrapper
+from twophase.planning.built_in_designs import Sampler
 from twophase.planning.marker import MarkerGivenCohort
 from twophase.planning.performance import Figure, mean
 from twophase.planning.planned_model import PlannedModel
@@ -74,7 +76,7 @@ class Measured:
     term: str
 
     @cached_property
-    def fit(self) -> Any:
+    def fit(self) -> ResultsWrapper:
         """The full cohort's fit."""
         return self.model.build(self.data).fit()
 
@@ -85,15 +87,6 @@ class Measured:
         return (model.by_id(self.fit.influence[self.term]) / model.row_counts)[model.subjects.codes]
 
 
-def has_weights(design: Design) -> bool:
-    """Say whether a design's weights can represent the cohort."""
-    try:
-        design.require_weights()
-    except ValueError:
-        return False
-    return True
-
-
 @dataclass(frozen=True)
 class Analyst:
     """Fits the planned model by each estimator."""
@@ -102,9 +95,9 @@ class Analyst:
     related: list[str]  # the columns that the marker is correlated with
 
     def __call__(
-        self, draw: Draw | None, estimator: str, everyone: Measured, rng: np.random.Generator
+        self, draw: Sampler | None, estimator: str, everyone: Measured, rng: np.random.Generator
     ) -> dict[str, Any]:
-        """Draw a sample, hide the marker outside it, and fit. No ``draw`` means everyone."""
+        """Sampler a sample, hide the marker outside it, and fit. No ``draw`` means everyone."""
         if draw is None:
             return {"": everyone.fit, _ASSAYS: len(self.model.subjects)}
         name, design = self.model.name, draw(rng=rng)
@@ -114,20 +107,20 @@ class Analyst:
         expected = float(design.inclusion.sum())  # steadier than a size that is left to chance
         assays = design.sample_size if np.isnan(expected) else expected
         found = {"": self._fit(estimator, cohort, design, rng), _ASSAYS: assays}
-        if estimator in _FROM_THE_SAMPLE and has_weights(design):
+        if estimator in _FROM_THE_SAMPLE and design.has_weights:
             linear = float(design.weights.to_numpy() @ everyone.influence)
             found |= {_LINEAR: linear} if np.isfinite(linear) else {}
         return found
 
     def _fit(
         self, estimator: str, cohort: pd.DataFrame, design: Design, rng: np.random.Generator
-    ) -> Any:
+    ) -> ResultsWrapper:
         model = self.model
         if estimator == "conditional":
             return ConditionalLogit.from_formula(model.matched_formula, cohort, design).fit()
         if estimator == "sieve":
             surrogates = [name for name in self.related if name not in model.formula.columns]
-            sieve: Any = SieveCoxPH if model.kind == "survival" else SieveGLM
+            sieve: type[SieveModel] = SieveCoxPH if model.kind == "survival" else SieveGLM
             options = {
                 "expensive": model.name,
                 "auxiliary": surrogates or None,
@@ -163,7 +156,7 @@ class Trial:
 
     markers: MarkerGivenCohort
     analyst: Analyst
-    samplers: Mapping[str, Callable[[int], Draw]]
+    samplers: Mapping[str, Callable[[int], Sampler]]
     term: str
     alpha: float
     entropy: int

@@ -7,6 +7,7 @@ So a sampled subject gets a prediction like anyone else, and never its own measu
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -16,17 +17,17 @@ import pandas as pd
 
 from twophase._inputs.columns import as_groups
 from twophase._inputs.formulas.formula import Formula
-from twophase._inputs.formulas.terms import Terms
+from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, Ints, group_representatives
 from twophase._numerics.raking import independent_columns
 from twophase._numerics.scaling import standardize
 from twophase._support.messages import counted, some
 from twophase.designs.base import Design
+from twophase.designs.sample import Sample
 from twophase.models.base import Model
-from twophase.models.glm.family import GLMFamily
-from twophase.models.glm.standardized import Standardized
-from twophase.models.survival.results import SurvivalResults
+from twophase.models.glm.model import GLM
+from twophase.protocols.estimator import Replicate
 
 MAX_COMBINATIONS = 64
 
@@ -85,9 +86,10 @@ def predict(formula: Formula, cohort: CohortRows, categories: set[str]) -> Predi
     x, own = x[kept], own[kept]
 
     def fitted(family: str, y: Floats) -> Floats:
-        kind = GLMFamily.read(family)
-        model = Standardized.build(kind, y, own.T, weights, None)
-        return kind.mean(model.to_params @ model.maximize(model.likelihood, None).params @ x)
+        model = GLM.of_sample(Sample.of_weights(weights), y, Covariates(own.T), family)
+        # Not solve(): separation, or a flat direction, does a prediction no harm.
+        params, _ = model.refit(Replicate(weights, weights), None)
+        return model.predict(params, x.T)
 
     raw = sampled.numbers(name)
     if raw is not None and name not in categories and len(np.unique(raw)) > 2:
@@ -119,42 +121,38 @@ def _check_combinations(count: int, names: list[str]) -> None:
         )
 
 
+def scenarios(
+    model: Model, cohort: CohortRows, predictions: list[Predicted]
+) -> Iterator[tuple[pd.DataFrame, Floats]]:
+    """Yield the cohort at each combination of predicted categories, with its rows' chances."""
+    categorical = [own for own in predictions if own.levels is not None]
+    sizes = [len(own.levels) for own in categorical]
+    _check_combinations(math.prod(sizes), [own.name for own in categorical])
+    values = {own.name: own.values for own in predictions}
+    analysed = np.searchsorted(cohort.rows.positions, model.sample.rows)
+    for levels in product(*map(range, sizes)):
+        chance = np.ones(len(analysed))
+        for own, level in zip(categorical, levels, strict=True):
+            values[own.name] = own.levels.take(np.full(len(cohort.rows), level))
+            chance *= own.chances[level, analysed]
+        yield cohort.fill(values), chance
+
+
 def expected_model(model: Model, cohort: CohortRows, predictions: list[Predicted]) -> Model:
     """Average a cohort model's covariates over the predicted categories, and drop aliased ones.
 
     A marker that is predicted from the model's own covariates is collinear with them.
     """
-    categorical = [own for own in predictions if own.levels is not None]
-    sizes = [len(own.levels) for own in categorical]
-    _check_combinations(math.prod(sizes), [own.name for own in categorical])
     matrices: dict[str, Any] = {"exog": model.exog}
-    if categorical:
+    if any(own.levels is not None for own in predictions):
         matrices = {}
-        values = {own.name: own.values for own in predictions}
-        analysed = np.searchsorted(cohort.rows.positions, model.sample.rows)
-        for levels in product(*map(range, sizes)):
-            chance = np.ones(len(analysed))
-            for own, level in zip(categorical, levels, strict=True):
-                values[own.name] = own.levels.take(np.full(len(cohort.rows), level))
-                chance *= own.chances[level, analysed]
-            for key, matrix in _matrices(model, cohort.fill(values)).items():
+        for data, chance in scenarios(model, cohort, predictions):
+            for key, matrix in model.matrices_of(data).items():
                 matrices[key] = matrices.get(key, 0.0) + matrix * chance[:, None]
     exog, names = matrices["exog"], model.param_names
-    x = standardize(exog.T, center=has_baseline(model))[0]
+    x = standardize(exog.T, center=model.has_baseline)[0]
     kept = independent_columns(x @ x.T)
     names = [*(names[place] for place in kept), *names[exog.shape[1] :]]
     return model._replace(
         **matrices | {"exog": np.asfortranarray(exog[:, kept]), "param_names": names}
     )
-
-
-def has_baseline(model: Model) -> bool:
-    """Say whether a model has a baseline hazard in place of an intercept."""
-    return issubclass(model._results_class, SurvivalResults)
-
-
-def _matrices(model: Any, data: pd.DataFrame) -> dict[str, Floats]:
-    if hasattr(model, "with_covariates"):
-        other = vars(model.with_covariates(data))
-        return {key: matrix for key, matrix in other.items() if key.startswith("exog")}
-    return {"exog": model.terms.covariates(Rows(data, model.sample.rows)).exog}

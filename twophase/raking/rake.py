@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,13 +13,17 @@ from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.scaling import standardize
 from twophase._support.messages import some
-from twophase.designs.adjusted.calibrated import Calibrated, UnmetTotalsError, require_whole_cohort
+from twophase.designs.adjusted.calibrated import Calibrated, UnmetTotalsError
 from twophase.designs.adjusted.subject_reader import refuse_placeholder
+from twophase.designs.alignment import align_cohort
 from twophase.designs.base import Design
 from twophase.models.base import Model
 from twophase.models.further_columns import read_formula_for, with_columns_of
-from twophase.models.results import Results, ResultsWrapper
-from twophase.raking.predictions import CohortRows, expected_model, has_baseline, predict
+from twophase.models.results import Results
+from twophase.models.wrapper import ResultsWrapper
+from twophase.protocols.estimator import Solution
+from twophase.protocols.risk_model import unwrapped
+from twophase.raking.predictions import CohortRows, expected_model, predict
 
 _SUBJECTS_PER_AUXILIARY = 20
 
@@ -56,21 +59,21 @@ def rake(
     --------
     >>> raked = tp.rake(fit, impute="unfavorable ~ local_unfavorable + age")  # doctest: +SKIP
     """
-    model = _weighted_model(fit)
-    model = model if data is None else with_columns_of(model, data)
+    results = _weighted_fit(fit)
+    model = results.model if data is None else with_columns_of(results.model, data)
     cohort = _cohort_rows(model)
     texts = [impute] if isinstance(impute, str) else list(impute)
     formulas = [read_formula_for(model, text) for text in texts]
     _check_formulas(model, formulas)
     _refuse_placeholders(model, formulas, cohort)
-    categories = {name for f in model.terms.formula.parsed.factors if (name := f.categorized)}
+    categories = {name for f in _own_formula(model).parsed.factors if (name := f.categorized)}
     predictions = [predict(formula, cohort, categories) for formula in formulas]
     filled = cohort.fill({own.name: own.values for own in predictions})
     working = expected_model(_on_everyone(model, cohort, filled), cohort, predictions)
-    auxiliaries, names = _auxiliaries(_solution_near(fit._results, working), cohort)
+    auxiliaries, names = _auxiliaries(_solution_near(results, working), working, cohort)
     label = "influence" + "".join(f", given {formula.text}" for formula in formulas)
-    design = _calibrate(model.design, auxiliaries, names, label)
-    start = None if fit.withheld.any() else fit._results.params
+    design = _calibrate(cohort.design, auxiliaries, names, label)
+    start = None if results.withheld.any() else results.params
     return model.rebuild(design=design).fit(start_params=start)
 
 
@@ -99,32 +102,26 @@ def _partitions(design: Design) -> list[dict[str, Bools]]:
     return [{"p <= 0.5": uncertain & ~likely, "p > 0.5": uncertain & likely}, {"p < 1": uncertain}]
 
 
-def _weighted_model(fit: Any) -> Any:
-    if not isinstance(getattr(fit, "_results", None), Results):
+def _weighted_fit(fit: object) -> Results:
+    results = unwrapped(fit)
+    if not isinstance(results, Results):
         raise TypeError(f"rake takes the results of a twophase model; got {type(fit).__name__}.")
-    model = fit.model
-    if model.design is None:
+    if results.design is None:
         raise ValueError("rake needs a fit with design=; a full cohort has nothing to gain.")
-    if model.estimator not in ("weighted", "ipw", "wl"):
+    if not results.model.can_be_raked:
         raise ValueError(
             "rake needs a weighted fit: CoxPH, GLM or MarginalizedTransition with "
-            "estimator='weighted'."
+            "estimator='weighted', or estimating equations."
         )
-    if model.terms is None:
+    if results.model.frame is None:
         raise ValueError("rake needs a model that was made by from_formula.")
-    return model
+    return results
 
 
-def _cohort_rows(model: Any) -> CohortRows:
-    design = model.design
-    require_whole_cohort(design, "Raking")
-    found, numbers = design.cohort.locate(model.frame, design.is_sampled)
-    if len(found) < design.cohort_size:
-        raise ValueError(
-            f"Raking needs the whole cohort, and the fit's data has {len(found):,} of its "
-            f"{design.cohort_size:,} subjects. Fit the model to a frame that has them all."
-        )
-    return CohortRows(design, Rows(model.frame, found.rows), numbers[found.codes])
+def _cohort_rows(model: Model) -> CohortRows:
+    assert model.design is not None
+    found, numbers = align_cohort(model.design, model.frame, "Raking")
+    return CohortRows(model.design, Rows(model.frame, found.rows), numbers[found.codes])
 
 
 def _expensive(formulas: list[Formula]) -> list[str]:
@@ -136,9 +133,9 @@ def _expensive(formulas: list[Formula]) -> list[str]:
     ]
 
 
-def _check_formulas(model: Any, formulas: list[Formula]) -> None:
+def _check_formulas(model: Model, formulas: list[Formula]) -> None:
     """Refuse what would let a measurement, known only in the sample, into the auxiliaries."""
-    own = model.terms.formula
+    own = _own_formula(model)
     factors = own.parsed.factors
     special = [f for f in factors if f.is_call_of("strata") or f.is_call_of("offset")]
     covariates = set(own.columns_of(factors)) - set(own.columns_of(special))
@@ -158,9 +155,9 @@ def _check_formulas(model: Any, formulas: list[Formula]) -> None:
             )
 
 
-def _refuse_placeholders(model: Any, formulas: list[Formula], cohort: CohortRows) -> None:
+def _refuse_placeholders(model: Model, formulas: list[Formula], cohort: CohortRows) -> None:
     """Refuse a column that is taken to be cheap, and holds a code such as 0 outside the sample."""
-    every = (model.terms.formula, *formulas)
+    every = (_own_formula(model), *formulas)
     used = [name for formula in every for name in formula.columns]
     required = {name for formula in every for name in formula.required()}
     expensive = _expensive(formulas)
@@ -179,11 +176,11 @@ def _refuse_placeholders(model: Any, formulas: list[Formula], cohort: CohortRows
         refuse_placeholder(cohort.design, column, cohort.subjects, advice)
 
 
-def _on_everyone(model: Any, cohort: CohortRows, filled: Any) -> Model:
+def _on_everyone(model: Model, cohort: CohortRows, filled: pd.DataFrame) -> Model:
     """Return the model as if everyone had been measured."""
     design, subjects = cohort.design, cohort.subjects
     rows = Rows(filled, cohort.rows.positions)
-    for name, lacking in model.terms.formula.missing(rows).items():
+    for name, lacking in _own_formula(model).missing(rows).items():
         unknown = np.bincount(subjects, ~lacking) == 0
         if unknown.any():
             raise ValueError(
@@ -196,7 +193,7 @@ def _on_everyone(model: Any, cohort: CohortRows, filled: Any) -> Model:
     return model.rebuild(filled, design=None, id=id)
 
 
-def _solution_near(fit: Results, working: Any) -> Any:
+def _solution_near(fit: Results, working: Model) -> Solution:
     """Return the cohort's model at the coefficients that best give the fit's linear predictor.
 
     Its own fit would be a poor guide: a marker that is predicted from the outcome gives the
@@ -207,20 +204,21 @@ def _solution_near(fit: Results, working: Any) -> Any:
         places = np.empty(len(sample.index), dtype=np.intp)
         places[working.sample.rows] = np.arange(len(working.exog))
         x, scaling = standardize(working.exog[places[sample.rows]].T, center=False)
-        x = np.vstack([x, np.ones((int(has_baseline(working)), x.shape[1]))])
+        x = np.vstack([x, np.ones((int(working.has_baseline), x.shape[1]))])
         root = np.sqrt(sample.weights[sample.subjects])
         slopes = np.linalg.lstsq((x * root).T, fit.model.exog @ fit.params * root)[0]
         with np.errstate(all="ignore"):
-            solution = working._solution_at(slopes[: len(scaling.sd)] / scaling.sd)
+            solution = working.solution_at(slopes[: len(scaling.sd)] / scaling.sd)
         if np.isfinite(solution.llf):  # under some links a mean can be impossible
             return solution
-    return working._maximize(None, 100)
+    return working.solve()
 
 
-def _auxiliaries(solution: Any, cohort: CohortRows) -> tuple[Floats, list[str]]:
+def _auxiliaries(
+    solution: Solution, working: Model, cohort: CohortRows
+) -> tuple[Floats, list[str]]:
     """Return the q-by-N influence values of the cohort's model, and their names."""
-    design, working = cohort.design, solution.model
-    sample = working.sample
+    design, sample = cohort.design, working.sample
     of_rows = cohort.subjects[np.searchsorted(cohort.rows.positions, sample.rows)]
     numbers: Ints = np.empty(sample.count, dtype=np.intp)
     numbers[sample.subjects] = of_rows
@@ -228,11 +226,10 @@ def _auxiliaries(solution: Any, cohort: CohortRows) -> tuple[Floats, list[str]]:
     values = np.zeros((finite.sum(), design.cohort_size))
     values[:, numbers] = solution.influence.T[finite]
     names = [f"influence on {name}" for name in np.array(working.param_names)[finite]]
-    if has_baseline(working):  # the baseline, and so every risk, rests on the ratio of these two
-        at, size = solution.at, design.cohort_size
-        observed = np.bincount(of_rows[working.status], minlength=size)
-        expected = group_sums(
-            of_rows[at.sets.order], at.relative_risk * at.integrate(at.jumps), size
-        )
-        return np.vstack([values, observed, expected]), [*names, "events", "expected events"]
-    return values, names
+    further = solution.auxiliaries()
+    totals = [group_sums(of_rows, own, design.cohort_size) for own in further.values()]
+    return np.vstack([values, *totals]), [*names, *further]
+
+
+def _own_formula(model: Model) -> Formula:
+    return model.require_formula().formula

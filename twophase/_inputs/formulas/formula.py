@@ -120,6 +120,11 @@ class Formula(Stored, tag="formula"):
         return "" if self.parsed.response is None else self.parsed.response.text
 
     @property
+    def is_survival(self) -> bool:
+        """Whether the response is a call of ``Surv``."""
+        return self.parsed.response is not None and self.parsed.response.is_call_of("Surv")
+
+    @property
     def has_entry(self) -> bool:
         """Whether the response is ``Surv(entry, exit, event)``."""
         return len(surv_arguments(self.parsed.response) or ()) == 3

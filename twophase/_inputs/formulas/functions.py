@@ -77,9 +77,10 @@ def _as_character(x: Any) -> Any:
 
 
 _MATHEMATICS = {
-    **{name: getattr(np, name) for name in ("exp", "expm1", "exp2", "log2", "log10", "log1p")},
-    **{name: getattr(np, name) for name in ("sqrt", "abs", "sign", "floor", "trunc")},
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "tanh")},
+    **{own.__name__: own for own in (np.exp, np.expm1, np.exp2, np.log2, np.log10, np.log1p)},
+    **{own.__name__: own for own in (np.sqrt, np.sign, np.floor, np.trunc)},
+    "abs": np.abs,
+    **{own.__name__: own for own in (np.sin, np.cos, np.tan, np.tanh)},
     "ceiling": np.ceil,
     "asin": np.arcsin,
     "atan": np.arctan,

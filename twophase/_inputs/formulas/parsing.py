@@ -66,7 +66,7 @@ def parse(text: str, quoted: tuple[str, ...], r_style: bool = True) -> Parsed:
         check_width(_count_terms(_PARSER.get_ast(outline)) - 1)
         expanded = formulaic.Formula(outline, _parser=_PARSER)
     except (FormulaicError, SyntaxError) as error:
-        reason = str(getattr(error, "msg", error)).partition("\n")[0]
+        reason = str(error.msg if isinstance(error, SyntaxError) else error).partition("\n")[0]
         reason = re.sub(r"factor_\d+", lambda found: reader.factors[found[0]].text, reason)
         raise ValueError(f"Cannot read the formula {text!r}: {reason}") from error
     names = [[factor.expr for factor in term.factors] for term in expanded if term != "1"]

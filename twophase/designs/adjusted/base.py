@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.columns import Groups
 from twophase._numerics.arrays import Bools, Floats, Ints
-from twophase.designs.base import Design, Replicate
+from twophase.designs.base import Design
 from twophase.designs.reach import Reach
+from twophase.protocols.estimator import Replicate
+from twophase.protocols.selection import Selection
 
 
 class AdjustedDesign(Design):
@@ -35,10 +37,10 @@ class AdjustedDesign(Design):
         self.parent = parent
         self.notes = list(parent.notes)
 
-    @property
-    def cells(self) -> Groups | None:
-        """The cells that the sample was drawn from, if it was."""
-        return getattr(self.parent, "cells", None)
+    def _declare(self, known: Selection) -> Selection:
+        drawn = self.parent.selection
+        baseline = {n: v for n, v in known.baseline.items() if n not in drawn.outcome_dependent}
+        return replace(drawn, baseline=baseline, pattern_probabilities=None)
 
     @property
     def baseline_strata(self) -> Ints | None:

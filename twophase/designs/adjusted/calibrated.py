@@ -15,7 +15,8 @@ from twophase._numerics.scaling import standardize
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.adjusted.base import AdjustedDesign
 from twophase.designs.adjusted.subject_reader import SubjectReader, refuse_placeholder
-from twophase.designs.base import Design
+from twophase.designs.alignment import align_cohort
+from twophase.designs.base import ADJUSTMENTS, Design
 from twophase.designs.reach import Analysis
 
 _COSTLY = 0.5  # the share of the effective sample size below which calibration gives a warning
@@ -29,23 +30,9 @@ class UnmetTotalsError(ValueError):
     """No positive weights reproduce the cohort's totals."""
 
 
-def require_whole_cohort(design: Design, who: str) -> None:
-    """Refuse a design that knows only the sampled rows."""
-    if len(design.subjects) < design.cohort_size:
-        raise ValueError(
-            f"{who} needs the whole cohort, and the design lists {len(design.subjects):,} of its "
-            f"{design.cohort_size:,} subjects. Declare the design on every subject's row."
-        )
-
-
 def calibrate(design: Design, formula: str, data: pd.DataFrame) -> Calibrated:
     """Calibrate a design on the terms of a formula."""
-    require_whole_cohort(design, "Calibration")
-    if isinstance(data, pd.DataFrame) and len(data) < design.cohort_size:
-        raise ValueError(
-            f"Calibration needs the whole cohort, of {design.cohort_size:,} subjects, and the data "
-            f"has {len(data):,} rows."
-        )
+    align_cohort(design, data, "Calibration")
     reader = SubjectReader(design, data, np.ones(design.cohort_size, dtype=bool))
     auxiliaries, names, columns = reader.matrix(formula, "the whole cohort")
     for name in columns:
@@ -146,7 +133,7 @@ class Calibrated(AdjustedDesign, tag="calibrated design"):
     @cached_property
     def _leverage(self) -> Floats:
         """Each subject's leverage, less that of its cell's mean, which the parent allows for."""
-        weights, x, cells = self.sample_weights, self._x, self.cells
+        weights, x, cells = self.sample_weights, self._x, self.selection.cells
         codes = np.zeros(len(weights), np.intp) if cells is None else cells.codes[self.sample]
         count = codes.max() + 1
         totals = group_sums(codes, weights, count)[codes]
@@ -198,3 +185,6 @@ def _standardized(auxiliaries: Floats) -> Floats:
     scaled, _ = standardize(auxiliaries)
     scaled[0] = 1.0
     return scaled
+
+
+ADJUSTMENTS["calibration"] = calibrate

@@ -26,7 +26,7 @@ from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.adjusted.base import AdjustedDesign
 from twophase.designs.adjusted.response import NO_CHANCE, ResponseModel, ResponseStrata
 from twophase.designs.adjusted.subject_reader import SubjectReader
-from twophase.designs.base import Design
+from twophase.designs.base import ADJUSTMENTS, Design
 from twophase.designs.cells import split_by_case
 
 _SLIM_CHANCE = 0.05
@@ -113,7 +113,7 @@ class NonresponseAdjusted(AdjustedDesign, tag="nonresponse design"):
 
     def require_subcohort(
         self, who: str, members: Ints, is_case: Bools, *, failed_assays: bool = False
-    ) -> Any:
+    ) -> Design:
         """Return the subcohort as it was drawn, to an estimator that allows for failed assays."""
         if not failed_assays:
             return super().require_subcohort(who, members, is_case)
@@ -171,7 +171,7 @@ def _read_observed(reader: SubjectReader, observed: Column) -> Bools:
 def _default_strata(design: Design) -> Groups:
     """Return the design's cells; failing those, case status, or the common sampling probabilities."""
     drawn = design.unadjusted
-    cells, is_case = getattr(drawn, "cells", None), getattr(drawn, "is_case", None)
+    cells, is_case = drawn.selection.cells, drawn.selection.is_case
     if cells is not None:
         return cells
     if is_case is not None:
@@ -266,3 +266,6 @@ def _known_for_everyone(design: Design, data: pd.DataFrame, specs: list[Any]) ->
         for column in columns
         if column.notna().all() and column.name not in design.outcome_names
     }
+
+
+ADJUSTMENTS["nonresponse"] = NonresponseAdjusted

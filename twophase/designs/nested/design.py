@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from twophase._inputs.columns import Column, Columns, Groups
-from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._inputs.columns import Column, Columns
+from twophase._numerics.arrays import Bools
 from twophase._numerics.eligibility import Eligibility
 from twophase._support.parallel import Seed
-from twophase.designs.base import Design, Replicate
-from twophase.designs.cells import split_by_case
 from twophase.designs.cohort import CohortReader
 from twophase.designs.nested.checks import (
     check_declared_sample,
-    find_reach,
     name_conditional_fit,
     report_no_chance,
     report_undeclared_matching,
     report_unlikely_sample,
 )
 from twophase.designs.nested.control_rules import (
-    conditional_obstacle,
     refuse_barred_cases,
     refuse_cases_kept_as_controls,
     refuse_too_many_controls,
@@ -34,8 +29,8 @@ from twophase.designs.nested.control_rules import (
 )
 from twophase.designs.nested.declared import read_sets
 from twophase.designs.nested.matching import MatchingRules
+from twophase.designs.nested.risk_set_design import RiskSetDesign
 from twophase.designs.nested.samuelsen import (
-    SamuelsenSample,
     control_hazards,
     inclusion_probabilities,
 )
@@ -48,17 +43,10 @@ from twophase.designs.nested.sets import (
     wanted_controls,
 )
 from twophase.designs.nested.smoothed import SmoothedNestedCaseControl, recommend_smoothing
-from twophase.designs.nested.successive import SuccessiveSample
-from twophase.designs.nested.summary import (
-    count_sets,
-    describe_rules,
-    list_members,
-    tabulate_strata,
-)
-from twophase.designs.reach import Analysis, Reach
+from twophase.designs.reach import Analysis
 
 
-class NestedCaseControl(Design, tag="nested design"):
+class NestedCaseControl(RiskSetDesign, tag="nested design"):
     """Cases, and for each some controls who were at risk at its time.
 
     The weights are the inverses of the probabilities of ever being sampled. Give ``sets``, or else
@@ -254,64 +242,6 @@ class NestedCaseControl(Design, tag="nested design"):
             outcome_names=tuple(outcome_names),
         )
 
-    @property
-    def is_case(self) -> Bools:
-        """Whether each subject has an event."""
-        return self.risk_sets.rules.is_case
-
-    @property
-    def in_sets(self) -> Bools:
-        """Whether each subject is a member of a set, where the sets are known."""
-        flags = np.zeros(len(self.hazards), dtype=bool)
-        flags[self.risk_sets.cases] = flags[self.risk_sets.controls] = True
-        return flags
-
-    @property
-    def case_fraction(self) -> float:
-        """The chance that a case was given a set, where they were chosen at random; otherwise 1."""
-        return len(self.risk_sets.cases) / self.is_case.sum() if self.random_cases else 1.0
-
-    @cached_property
-    def cells(self) -> Groups:
-        """The matching strata, by case status."""
-        return split_by_case(self.risk_sets.rules.strata, self.is_case, self.outcome_names[0])
-
-    @property
-    def sets(self) -> pd.DataFrame:
-        """A row for each member of each set: ``set``, ``id``, ``case``, ``set_time``, ``at_risk``.
-
-        ``at_risk`` counts the eligible subjects and the case. Under counter-matching it is of the
-        member's own level, and ``offset`` is the log of it over the number sampled from there.
-        Both are for a conditional analysis, and are left out where that would be biased.
-        """
-        self._require_members("design.sets")
-        return list_members(self.risk_sets, self.subjects.ids, counts=not self._obstacle)
-
-    @cached_property
-    def _obstacle(self) -> str | None:
-        return conditional_obstacle(self.risk_sets)
-
-    @property
-    def valid_estimators(self) -> str:  # type: ignore[override]
-        """What a refusal names instead."""
-        if self._obstacle:
-            return f"SieveCoxPH; MultipleImputation; {Design.valid_estimators}"
-        return (
-            f"{Design.valid_estimators}, and ConditionalLogit for the design's own endpoint if its "
-            "sets are known"
-        )
-
-    def _require_members(self, who: str) -> None:
-        if self.risk_sets.controls is None:
-            self.refuse(who, "the matched sets, and this design was declared without sets=")
-
-    def require_matched_sets(self, who: str) -> Self:
-        """Return this design, if its sets are known and conditioning on them is valid."""
-        if self._obstacle:
-            self.refuse(who, f"controls who stand for everyone at risk, but {self._obstacle}")
-        self._require_members(who)
-        return self
-
     def smooth(
         self, formula: str | None = None, data: pd.DataFrame | None = None
     ) -> SmoothedNestedCaseControl:
@@ -331,52 +261,7 @@ class NestedCaseControl(Design, tag="nested design"):
         """
         return SmoothedNestedCaseControl(self, formula, data)
 
-    def require_weights(self) -> None:
-        """Allow weighting: each analysis asks ``reach`` about those who had no chance."""
-
-    @cached_property
-    def reach(self) -> Reach:
-        """The subjects who were eligible for no set."""
-        return find_reach(self, self.risk_sets, self.outright)
-
     def _valid_without_reach(self, analysis: Analysis) -> list[str]:
         return name_conditional_fit(self.risk_sets, self.reach, analysis) + recommend_smoothing(
             self, analysis
         )
-
-    @cached_property
-    def samuelsen(self) -> SamuelsenSample:
-        """The sampled subjects' dependence on each other."""
-        kind = SamuelsenSample if self.risk_sets.rules.reuse else SuccessiveSample
-        return kind(self.risk_sets, self.sample, self.hazards, self.outright)
-
-    def phase_two(self, influence: Floats) -> Floats:
-        """Apply Samuelsen's variance, or its counterpart for controls who serve once."""
-        return self.samuelsen.phase_two(influence)
-
-    def replicate(self, rng: np.random.Generator) -> Replicate:
-        """Perturb the subjects and the draws, as Cai and Zheng do, with exponential multipliers."""
-        multipliers = rng.standard_exponential(self.cohort_size)
-        return Replicate(multipliers, self.samuelsen.perturbed_weights(multipliers, rng))
-
-    @property
-    def baseline_strata(self) -> Ints:
-        """Each subject's matching stratum, crossed with its level of counter-matching."""
-        rules = self.risk_sets.rules
-        return rules.pools_of(rules.strata.codes, np.arange(len(self.subjects)))
-
-    @property
-    def description(self) -> str:
-        """The design in a few words."""
-        return describe_rules(self.risk_sets.rules)
-
-    def _own_columns(self) -> dict[str, Any]:
-        return {"case": self.is_case}
-
-    def _own_facts(self) -> dict[str, Any]:
-        facts = count_sets(self.risk_sets, self.random_cases)
-        never = self.inclusion == 0
-        return facts | {"No chance of selection": f"{never.sum():,} ({never.mean():.1%})"}
-
-    def _own_tables(self) -> list[pd.DataFrame]:
-        return tabulate_strata(self, self.risk_sets.rules)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import warnings
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 from statsmodels.genmod.families import Binomial
 
-from twophase._inputs.columns import Groups, as_groups, holds_numbers
+from twophase._inputs.columns import as_groups, holds_numbers
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.limits import check_cells
 from twophase._inputs.formulas.terms import Terms
@@ -23,15 +23,15 @@ from twophase._numerics.omission import heterogeneity, relative_rates
 from twophase._numerics.scaling import standardize
 from twophase._support.messages import counted, some
 from twophase._support.warnings import WeightWarning, warn
+from twophase.designs.alignment import align_cohort
 from twophase.designs.base import Design
 from twophase.designs.chance import BEYOND_CHANCE
 from twophase.designs.nested.checks import find_reach, name_conditional_fit
+from twophase.designs.nested.risk_set_design import RiskSetDesign
 from twophase.designs.nested.samuelsen import control_hazards
 from twophase.designs.nested.sets import SampledRiskSets, plan_sets
 from twophase.designs.reach import MOST_BIAS, Analysis, Reach
-
-if TYPE_CHECKING:
-    from twophase.designs.nested.design import NestedCaseControl
+from twophase.protocols.selection import Selection
 
 _CATEGORIES = 6  # a matched number with more values than this gets a curve, not a term for each
 _NEGLIGIBLE = 1e-8  # what is left of a probability that the fit drives to zero
@@ -46,7 +46,7 @@ class SmoothedNestedCaseControl(Design, tag="smoothed nested design"):
     """
 
     def __init__(
-        self, source: NestedCaseControl, formula: str | None, data: pd.DataFrame | None
+        self, source: RiskSetDesign, formula: str | None, data: pd.DataFrame | None
     ) -> None:
         self.source = source
         hazards = _unmatched_hazards(source)
@@ -90,10 +90,13 @@ class SmoothedNestedCaseControl(Design, tag="smoothed nested design"):
         likelihood = QuasiLikelihood(Binomial(), chosen, self.basis, counts)
         return maximize(likelihood, self.coefficients).params
 
+    def _declare(self, known: Selection) -> Selection:
+        return self.source.selection
+
     @property
-    def cells(self) -> Groups:
-        """The matching strata, by case status."""
-        return self.source.cells
+    def as_drawn(self) -> Design:
+        """The design that was smoothed."""
+        return self.source
 
     @property
     def baseline_strata(self) -> Ints:
@@ -105,7 +108,7 @@ class SmoothedNestedCaseControl(Design, tag="smoothed nested design"):
         """The design in a few words."""
         return f"{self.source.description}, with smoothed probabilities"
 
-    def require_matched_sets(self, who: str) -> NestedCaseControl:
+    def require_matched_sets(self, who: str) -> RiskSetDesign:
         """Return the design that was smoothed; the sets do not depend on the weights."""
         return self.source.require_matched_sets(who)
 
@@ -161,7 +164,7 @@ class SmoothedNestedCaseControl(Design, tag="smoothed nested design"):
         return self.source._own_facts() | own
 
 
-def recommend_smoothing(design: NestedCaseControl, analysis: Analysis) -> list[str]:
+def recommend_smoothing(design: RiskSetDesign, analysis: Analysis) -> list[str]:
     """Name ``smooth()`` in a refusal, if it can be made and would let the analysis through."""
     matched = design.risk_sets.rules.variables().values()
     if sum(pd.Series(own).nunique() for own in matched if not _is_curved(own)) > _TRIED_LEVELS:
@@ -169,7 +172,7 @@ def recommend_smoothing(design: NestedCaseControl, analysis: Analysis) -> list[s
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", WeightWarning)
-            smoothed = design.smooth()
+            smoothed = SmoothedNestedCaseControl(design, None, None)
     except ValueError:
         return []
     if smoothed.reach.shift(analysis, smoothed).matters:
@@ -201,7 +204,7 @@ def _is_curved(values: Any) -> bool:
     return holds_numbers(column) and column.nunique() > _CATEGORIES
 
 
-def _refuse_codes(design: NestedCaseControl) -> None:
+def _refuse_codes(design: RiskSetDesign) -> None:
     """Refuse to put a curve through matched numbers whose groups each have a risk of their own.
 
     The weights would then overrepresent the groups with many cases, and whatever goes with them.
@@ -228,14 +231,14 @@ def _refuse_codes(design: NestedCaseControl) -> None:
             )
 
 
-def _unmatched_hazards(design: NestedCaseControl) -> Floats:
+def _unmatched_hazards(design: RiskSetDesign) -> Floats:
     """Return ``control_hazards`` as if the same sets had been drawn with no matching."""
     sets = design.risk_sets
     controls = sets.by_set(sets.planned).sum(axis=1)
     return control_hazards(*plan_sets(sets.rules.unmatched(), sets.leaders, controls))
 
 
-def _default_columns(design: NestedCaseControl, modelled: Ints, hazards: Floats) -> Floats:
+def _default_columns(design: RiskSetDesign, modelled: Ints, hazards: Floats) -> Floats:
     rules = design.risk_sets.rules
     exits = np.zeros(len(hazards))
     np.maximum.at(exits, rules.owners, rules.spells.exit)
@@ -244,7 +247,7 @@ def _default_columns(design: NestedCaseControl, modelled: Ints, hazards: Floats)
     return np.array(follow_up + _matched_columns(design, modelled))
 
 
-def _matched_columns(design: NestedCaseControl, modelled: Ints) -> list[Floats]:
+def _matched_columns(design: RiskSetDesign, modelled: Ints) -> list[Floats]:
     columns: list[Floats] = []
     for name, values in design.risk_sets.rules.variables().items():
         column = pd.Series(values, name=name).take(modelled)
@@ -260,7 +263,7 @@ def _matched_columns(design: NestedCaseControl, modelled: Ints) -> list[Floats]:
 
 def _formula_columns(design: Design, modelled: Ints, text: str, data: pd.DataFrame) -> Floats:
     formula = Formula.read(text, data)
-    found, numbers = design.cohort.locate(data, np.ones(design.cohort_size, dtype=bool))
+    found, numbers = align_cohort(design, data, "smooth()")
     if not found.one_row_each or formula.outcome:
         raise ValueError(
             "smooth() takes a right-hand side, such as '~ time + age', and one row a subject."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -12,16 +11,14 @@ from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.memory import FITTED, Represented
 from twophase._inputs.rows import Rows
 from twophase.designs.population import first_model, told_apart
-
-if TYPE_CHECKING:
-    from twophase.missing.imputation.model import MultipleImputation
+from twophase.missing.imputation.data import ImputationData
 
 _ROWS = 200_000  # which leaves an SD a Monte Carlo error of about 0.2%
 _MOST_COPIES = 100
 
 
 def fitted_distribution(
-    build: Callable[..., MultipleImputation], data: pd.DataFrame, formula: Formula
+    build: Callable[..., ImputationData], data: pd.DataFrame, formula: Formula
 ) -> Represented:
     """Return copies of the cohort, completed at the estimates of a first model that ``build`` makes."""
     model = first_model(build, formula)

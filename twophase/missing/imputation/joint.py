@@ -19,7 +19,7 @@ from twophase.missing.imputation.markers import Markers
 from twophase.missing.imputation.objective import Mixture, Nodes, Objective, ObjectiveAt
 from twophase.missing.imputation.samplers import Enumeration, Metropolis, prepare
 from twophase.missing.imputation.scores import Location, nodes_per_variable, standard_nodes
-from twophase.models.outcome_likelihood import Draw, OutcomeLikelihood
+from twophase.protocols.outcome_likelihood import Draw, OutcomeLikelihood
 
 MAX_CANDIDATES = 1024
 MAX_CANDIDATE_CELLS = 11_000_000  # rows times their ``width``, at about 450 bytes each
@@ -142,7 +142,7 @@ class Joint:
                 first = begun.seen.complete_information
             begun = self._hold_flat(begun, first, infinite)
             objective = begun.objective
-            found = self._maximize(begun, tol=1.0 if number else 10.0, maxiter=30)
+            found = self.solve(begun, tol=1.0 if number else 10.0, maxiter=30)
             at, before = begun if number else found.at, if_hidden
             self.location = self.location.updated(objective.seen.scores, at.seen.weights)
             if_hidden = if_hidden.updated(objective.hidden.scores, at.hidden.weights)
@@ -153,7 +153,7 @@ class Joint:
             )
             if (self.converged or number == _ROUNDS - 1) and not _is_finished(found):
                 # To tell a slow finish from separation, which a later round will hold.
-                found = self._maximize(found.at, tol=1e-9, maxiter=_FINISHING_STEPS)
+                found = self.solve(found.at, tol=1e-9, maxiter=_FINISHING_STEPS)
                 params = found.params
             if self.converged and _is_finished(found):
                 break
@@ -180,7 +180,9 @@ class Joint:
         own = self.outcome.refresh(nodes.prepared, own, lambda each: normalize(each + log_prior)[0])
         return np.append(own, theirs)
 
-    def _maximize(self, start: ObjectiveAt, tol: float, maxiter: int) -> Maximum[ObjectiveAt]:
+    def solve(self, start: ObjectiveAt, tol: float, maxiter: int) -> Maximum[ObjectiveAt]:
+        """Find the estimates."""
+
         def objective(params: Floats) -> ObjectiveAt:
             is_start = np.array_equal(params, start.params)
             return start if is_start else start.objective(params, start.metric)

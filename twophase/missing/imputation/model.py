@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, ClassVar, Self
+from functools import partial
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -24,25 +24,27 @@ from twophase.missing.imputation.checks import (
     given_outcome,
     with_curves,
 )
+from twophase.missing.imputation.data import ImputationData
 from twophase.missing.imputation.distribution import fitted_distribution
 from twophase.missing.imputation.joint import Joint
-from twophase.missing.imputation.markers import Markers, choose_scale
+from twophase.missing.imputation.markers import choose_scale
 from twophase.missing.imputation.predictors import choose_predictors
 from twophase.missing.imputation.results import PooledCoxPHResults, PooledResults
 from twophase.missing.imputation.template import read_cohort
-from twophase.missing.imputation.variables import ImputedVariable, is_smooth
+from twophase.missing.imputation.variables import ImputedVariable
 from twophase.missing.pooling import Pooled
-from twophase.models.base import MAXITER, Model, Solution
-from twophase.models.far_rows import report_far_rows
-from twophase.models.outcome_likelihood import OutcomeLikelihood, Refit, columns_without
-from twophase.models.results import NotValidError, ResultsWrapper
-from twophase.models.survival.results import SurvivalResults
+from twophase.models.base import METHODS, Model
+from twophase.models.outcome_likelihood import columns_without
+from twophase.models.results import Results
+from twophase.models.wrapper import ResultsWrapper
+from twophase.protocols.estimator import Solution
+from twophase.protocols.outcome_likelihood import Refit
 
 MAX_IMPUTED_VALUES = 200_000_000
 _FEWEST_BY_DEFAULT = 20
 
 
-class MultipleImputation(Model, tag="imputation model"):
+class MultipleImputation(ImputationData, tag="imputation model"):
     """Fit a model to the whole cohort, with the expensive variables imputed.
 
     Values are drawn from their distribution given the cheap variables, times the analysis model's
@@ -164,53 +166,9 @@ class MultipleImputation(Model, tag="imputation model"):
         template, names = self.cohort.template, [v.name for v in self.cohort.variables]
         known = np.logical_and.reduce([variable.known for variable in self.cohort.variables])
         exog = template.exog * np.where(known, 1.0, np.nan)[template.sample.subjects, None]
-        cheap = columns_without(template.terms, names)
+        cheap = columns_without(template.require_formula(), names)
         exog[:, cheap] = template.exog[:, cheap]
         return np.asarray(exog)
-
-    @property
-    def title(self) -> str:  # type: ignore[override]
-        """The title of the summary."""
-        return f"{self.analysis_title}, by multiple imputation"
-
-    @property
-    def design(self) -> Design | None:
-        """The design, or None if the measured subjects are simply those who have values."""
-        self.sample  # noqa: B018 (refuses once the data is removed)
-        return self.given_design
-
-    @property
-    def family(self) -> Any:
-        """The family of a generalized linear model."""
-        if self.kind is None:
-            raise NotValidError("Only a generalized linear model has a family.")
-        return self.kind.family
-
-    @property
-    def is_likelihood(self) -> bool:
-        """Always false: pooled estimates maximise nothing."""
-        return False
-
-    @property
-    def _effect_names(self) -> list[str]:
-        assert self.terms is not None
-        return self.param_names[: len(self.terms.names)]
-
-    @cached_property
-    def likelihood(self) -> OutcomeLikelihood:
-        """The analysis model's likelihood, as a function of the imputed variables."""
-        decoders = {variable.name: variable.decode for variable in self.cohort.variables}
-        return self.cohort.template._candidates(decoders)
-
-    @cached_property
-    def joint(self) -> Joint:
-        """The fit of the outcome and the imputed variables together, which imputations come from."""
-        cohort, likelihood = self.cohort, self.likelihood
-        start = cohort.template._maximize(None, MAXITER)
-        factors = [factor for own in likelihood.formulas for factor in own.parsed.factors]
-        smooth = all(is_smooth(variable, factors) for variable in cohort.variables)
-        markers = Markers(cohort.variables, self.predictors.values)
-        return Joint(likelihood, markers, start.params, start.diverging, cohort.ranks, smooth)
 
     def rebuild(self, data: pd.DataFrame | None = None, **changes: Any) -> Self:
         """Return the same model on other data, or with other arguments, such as ``design=``."""
@@ -225,6 +183,8 @@ class MultipleImputation(Model, tag="imputation model"):
         cov_type: str = "nonrobust",
         n_jobs: int | None = None,
         progress: bool | None = None,
+        method: str = "newton",
+        disp: bool = False,
     ) -> ResultsWrapper:
         """Impute, fit each completed data set, and pool.
 
@@ -239,7 +199,10 @@ class MultipleImputation(Model, tag="imputation model"):
             The variance within each completed data set.
         n_jobs, progress
             The number of joblib workers, and whether to show a bar (by default, after a second).
+        method, disp
+            As in the other models' ``fit``.
         """
+        check_choice("method", str(method).lower(), METHODS)
         check_choice("cov_type", cov_type, ("nonrobust", "robust"))
         if imputations is not None:
             self._check_size(check_replicates("imputations", imputations))
@@ -264,7 +227,9 @@ class MultipleImputation(Model, tag="imputation model"):
             for every, own in zip(imputed.values(), values, strict=True):
                 every[number] = own
         results = self._pool(fits, imputed, cov_type, doubts)
-        results.notes += report_far_rows(results)
+        results.report_far_rows()
+        if disp:
+            print(results.describe_search())
         return results.wrapped()
 
     def _check_size(self, imputations: int) -> int:
@@ -287,11 +252,11 @@ class MultipleImputation(Model, tag="imputation model"):
         # The worst completed data set is fitted again, for its model to say what is wrong with it.
         worst = max(range(len(fits)), key=lambda n: (fits[n].withheld.sum(), not fits[n].converged))
         model = self.likelihood.completed(self.cohort.completed_values(imputed, worst))
-        example = model._fit_again(cov_type, estimates[worst])
+        example = cast(Results, model._fit_again(cov_type, estimates[worst]))
 
         if self.kind is not None and self.kind.name == "Gaussian":
             measured = np.logical_and.reduce([own.measured for own in self.cohort.variables])
-            errors = model.endog - self.kind.mean(example.solution.at.eta)
+            errors = model.endog - model.predict(example.params)
             doubts = doubts + doubt_errors(errors, measured)
 
         solution = Solution(self, estimates.mean(axis=0), np.nan)
@@ -303,14 +268,15 @@ class MultipleImputation(Model, tag="imputation model"):
         solution.converged &= all(fit.converged for fit in fits)
         own = example.notes[len(self.sample.notes) :]
         solution.notes += [*own, *doubts, *self.predictors.notes]
-        kind = PooledCoxPHResults if isinstance(example, SurvivalResults) else PooledResults
+        kind = PooledCoxPHResults if model.has_baseline else PooledResults
         example.remove_data()
         analysis = example._replace(
             params=solution.params, covariance=pooled.total, withheld=solution.diverging
         )
         return kind(self, solution, pooled, analysis, imputed)
 
-    def _solution_at(self, params: Floats) -> Solution:
+    def solution_at(self, params: Floats) -> Solution:
+        """Describe the model at known estimates."""
         return Solution(self, params, np.nan)
 
     def _facts(self) -> dict[str, Any]:
@@ -338,9 +304,9 @@ def _impute_and_fit(
     return imputed, joint.outcome.refit(draw, cov_type)
 
 
-def _check_model(model: Any, options: dict[str, Any]) -> None:
+def _check_model(model: object, options: dict[str, Any]) -> None:
     is_model = isinstance(model, type) and issubclass(model, Model)
-    if not is_model or model._candidates is Model._candidates:
+    if not is_model or cast(type[Model], model).outcome_likelihood is Model.outcome_likelihood:
         raise TypeError(
             f"model must be the class CoxPH, GLM or MarginalizedTransition; got {some([model])}."
         )

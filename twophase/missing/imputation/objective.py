@@ -25,7 +25,7 @@ from twophase._numerics.candidate_scores import (
 )
 from twophase.missing.imputation.boundary import Held
 from twophase.missing.imputation.markers import Markers, Placed
-from twophase.models.outcome_likelihood import OutcomeLikelihood
+from twophase.protocols.outcome_likelihood import OutcomeLikelihood
 
 
 @dataclass(frozen=True)

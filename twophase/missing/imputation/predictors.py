@@ -25,7 +25,9 @@ from twophase.designs.base import Design
 from twophase.missing.imputation.template import ImputedCohort, outcome_columns, refuse_gaps
 from twophase.missing.sieve.conditions import Observed, gather_conditions, splits_outcome
 from twophase.missing.sieve.members import Members, Variable
-from twophase.models.outcome_likelihood import OutcomeLikelihood, columns_without
+from twophase.models.base import Model
+from twophase.models.outcome_likelihood import columns_without
+from twophase.protocols.outcome_likelihood import OutcomeLikelihood
 
 _MEASURED_PER_PREDICTOR = 3
 _FEWEST_CENSORED = 10
@@ -68,7 +70,7 @@ class ImputationPredictors(Stored, tag="imputation predictors"):
 
 def choose_predictors(
     cohort: ImputedCohort,
-    outcome: OutcomeLikelihood,
+    outcome: OutcomeLikelihood[Model],
     design: Design | None,
     impute: Sequence[Formula],
     independent: list[str],
@@ -83,9 +85,9 @@ def choose_predictors(
                 "cannot be estimated. Measure some subjects with other outcomes."
             )
     own = [*_model_variables(outcome), *_named_variables(outcome, impute)]
-    follow_up = getattr(template, "follow_up", None) if template.sample.one_row_each else None
+    follow_up = template.follow_up if template.sample.one_row_each else None
     observed = Observed(outcome.response, follow_up)
-    columns = outcome_columns(template.terms.formula)
+    columns = outcome_columns(template.require_formula().formula)
     if design is not None:
         own += _other_endpoint(design.unadjusted, cohort, observed, columns)
     early_exit = outcome.early_exit
@@ -119,7 +121,7 @@ def choose_predictors(
     return ImputationPredictors(_scaled(rows[kept]), behind, outcome_dependent, notes)
 
 
-def _model_variables(outcome: OutcomeLikelihood) -> list[Variable]:
+def _model_variables(outcome: OutcomeLikelihood[Model]) -> list[Variable]:
     """Return the model's cheap covariates, those that occur only beside an imputed one included."""
     model, imputed = outcome.model, outcome.decoders.keys()
     columns = [name for formula in outcome.formulas for name in formula.columns]
@@ -146,17 +148,25 @@ def _variable(name: str, values: Floats | Groups, columns: list[str]) -> Variabl
     return Variable(name, tuple(sources or [name]), values[None])
 
 
-def _variables_of(outcome: OutcomeLikelihood, formula: Formula, rows: Rows) -> list[Variable]:
+def _variables_of(
+    outcome: OutcomeLikelihood[Model], formula: Formula, rows: Rows
+) -> list[Variable]:
     terms, covariates = Terms.learn(formula, rows)
     if covariates.offset is not None:
         raise ValueError(f"impute={formula.text!r} cannot have an offset.")
     return [
-        _variable(terms.names[p], outcome.subject_means(covariates.exog[:, p]), formula.columns)
+        _variable(
+            terms.names[p],
+            outcome.model.sample.subject_means(covariates.exog[:, p]),
+            formula.columns,
+        )
         for p in columns_without(terms, outcome.decoders)
     ]
 
 
-def _named_variables(outcome: OutcomeLikelihood, impute: Sequence[Formula]) -> list[Variable]:
+def _named_variables(
+    outcome: OutcomeLikelihood[Model], impute: Sequence[Formula]
+) -> list[Variable]:
     """Return the terms of the user's formulas. The chain already has the other imputed variables."""
     model, variables = outcome.model, []
     rows = Rows(model.frame, model.sample.rows)
@@ -186,7 +196,7 @@ def _other_endpoint(
     if not design.outcome_names:
         return []
     name = design.outcome_names[0]
-    is_case = getattr(design, "is_case", None)
+    is_case = design.selection.is_case
     if is_case is not None and observed.is_binary:
         theirs, own = is_case[cohort.numbers], observed.response == 1
         if not (theirs & ~own).any():
@@ -194,7 +204,7 @@ def _other_endpoint(
         # Where every case of the model's was sampled as a case, only the other cases are news.
         codes = (theirs if (own & ~theirs).any() else theirs & ~own).astype(np.intp)
         return [Variable(name, (name,), codes=codes)]
-    cells: Any = getattr(design, "cells", None)
+    cells = design.selection.cells
     if name in columns or (is_case is None and cells is None):
         return []
     codes = (cells.codes if is_case is None else is_case.astype(np.intp))[cohort.numbers]

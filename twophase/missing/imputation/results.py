@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import pandas as pd
@@ -15,11 +15,16 @@ from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
 from twophase._support.messages import check_count
+from twophase.missing.imputation.data import ImputationData
 from twophase.missing.pooling import Pooled
-from twophase.models.base import Solution
+from twophase.models.cox.solution import CoxSolution
+from twophase.models.glm.prediction import Prediction
 from twophase.models.results import NotValidError, Results
 from twophase.models.survival.baseline import Baseline
-from twophase.models.survival.results import RiskRequest, SurvivalResults
+from twophase.models.survival.request import RiskRequest
+from twophase.models.survival.results import SurvivalResults
+from twophase.models.wrapper import ResultsWrapper
+from twophase.protocols.estimator import Solution
 
 MAX_COMPLETED_CELLS = 200_000_000
 
@@ -35,12 +40,15 @@ class PooledResults(Results, tag="pooled fit"):
         Their number.
     """
 
+    model: ImputationData
+    has_influence = False
+
     def __init__(
         self,
-        model: Any,
+        model: ImputationData,
         solution: Solution,
         pooled: Pooled,
-        analysis: Any,
+        analysis: Results,
         imputed: dict[str, Floats],
     ) -> None:
         """``analysis`` is the model's own kind of results, with the pooled estimates and no data."""
@@ -55,7 +63,7 @@ class PooledResults(Results, tag="pooled fit"):
         return self.analysis.ratio_name
 
     @cached_property
-    def degrees(self) -> Pooled:
+    def degrees(self) -> Pooled:  # type: ignore[override]
         """Gives each contrast its Barnard-Rubin degrees of freedom."""
         return self.pooled
 
@@ -74,6 +82,10 @@ class PooledResults(Results, tag="pooled fit"):
         """The estimates from each completed data set."""
         numbers = pd.RangeIndex(self.imputations, name="imputation")
         return pd.DataFrame(self.pooled.estimates, numbers, self.model.param_names, copy=True)
+
+    def fit_options(self, rng: np.random.Generator) -> dict[str, Any]:
+        """Return what ``fit`` needs to give estimates like these from other rows."""
+        return {"imputations": self.imputations, "rng": rng}
 
     def _values(self, number: int) -> dict[str, Floats]:
         self.model.sample  # noqa: B018 (refuses once the data is removed)
@@ -104,13 +116,13 @@ class PooledResults(Results, tag="pooled fit"):
             )
         return pd.concat(self.completed(n).assign(**{name: n}) for n in range(self.imputations))
 
-    def fits(self) -> Iterator[Any]:
+    def fits(self) -> Iterator[ResultsWrapper]:
         """Yield the analysis model's own results on each completed data set, for diagnostics."""
         for number in range(self.imputations):
             values = self._values(number)
             model = self.model.likelihood.completed(values)
             model.frame = self.model.cohort.fill(self.model.frame, values)
-            yield model.fit(self.cov_type, start_params=self.pooled.estimates[number])
+            yield model.fit(self.pooled.estimates[number], cov_type=self.cov_type)
 
     def _require_likelihood(self, what: str) -> None:
         raise NotValidError(
@@ -147,10 +159,8 @@ class PooledResults(Results, tag="pooled fit"):
         """
         return self.analysis.predict(self._or_measured(exog), **options)
 
-    def get_prediction(self, exog: Any = None, **options: Any) -> Any:
+    def get_prediction(self, exog: Any = None, **options: Any) -> Prediction:
         """Return predictions with normal intervals from the pooled covariance."""
-        if not hasattr(self.analysis, "get_prediction"):
-            raise NotValidError("For a Cox model, use absolute_risk.")
         return self.analysis.get_prediction(self._or_measured(exog), **options)
 
     def _variance_name(self) -> str:
@@ -173,15 +183,20 @@ class PooledCoxPHResults(PooledResults, SurvivalResults, tag="pooled Cox fit"):
 
     ratio_name = "hazard ratio"
 
+    def get_prediction(self, exog: Any = None, **options: Any) -> NoReturn:
+        """Refuse: a Cox model's predictions with intervals are risks."""
+        raise NotValidError("For a Cox model, use absolute_risk.")
+
     @cached_property
     def _center(self) -> Floats:
         return self.analysis.baseline.center
 
-    def _solutions(self) -> Iterator[Any]:
+    def _solutions(self) -> Iterator[CoxSolution]:
         for number, params in enumerate(self.pooled.estimates):
-            yield self.model.likelihood.completed(self._values(number))._solution_at(params)
+            model = self.model.likelihood.completed(self._values(number))
+            yield cast(CoxSolution, model.solution_at(params))
 
-    def _log_factor(self, solution: Any) -> float:
+    def _log_factor(self, solution: CoxSolution) -> float:
         """Return what moves one imputation's log hazard to the common centre, at a shift of 0."""
         return float(
             (self._center - solution.model.scaling.center) @ solution.params - solution.at.shift
@@ -217,4 +232,4 @@ class PooledCoxPHResults(PooledResults, SurvivalResults, tag="pooled Cox fit"):
         )
 
     def _risk_degrees(self, request: RiskRequest) -> Floats | float:
-        return float(self.df_resid_inference.min())
+        return float(self.pooled.by_parameter.min())

@@ -11,7 +11,7 @@ from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.candidate_scores import choose, normalize
 from twophase.missing.imputation.objective import ObjectiveAt
 from twophase.missing.imputation.scores import Location
-from twophase.models.outcome_likelihood import Draw, OutcomeLikelihood
+from twophase.protocols.outcome_likelihood import Draw, OutcomeLikelihood
 
 _PROPOSALS = 2
 _MAX_BATCHES = 60

@@ -18,7 +18,7 @@ from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Floats, Ints, group_representatives
 from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase.designs.adjusted.calibrated import require_whole_cohort
+from twophase.designs.alignment import align_cohort
 from twophase.designs.base import Design
 from twophase.designs.population import ModelledCohort
 from twophase.designs.sample import Sample, check_design
@@ -30,6 +30,7 @@ from twophase.missing.imputation.variables import (
     read_variable,
     scale_in_model,
 )
+from twophase.models.base import Model
 from twophase.models.marginalized.visits import SUBJECT_FUNCTIONS
 
 
@@ -45,7 +46,7 @@ class ImputedCohort(Stored, tag="imputed cohort"):
     ranks : each subject's place in the order of the ids.
     """
 
-    template: Any
+    template: Model
     variables: list[ImputedVariable]
     numbers: Ints
     ranks: Ints
@@ -70,7 +71,7 @@ class ImputedCohort(Stored, tag="imputed cohort"):
 
 
 def read_cohort(
-    model: Any,
+    model: type[Model],
     formula: str | Formula,
     data: pd.DataFrame,
     design: Design | None,
@@ -148,16 +149,8 @@ def _find_subjects(
     if design is None:
         subjects = Subjects.read(data, id)
         return subjects, np.arange(len(subjects)), id
-    require_whole_cohort(design, "Imputation")
     known = design.subjects
-    subjects, numbers = design.cohort.locate(data, np.zeros(len(known), dtype=bool))
-    present = np.bincount(numbers, minlength=len(known)) > 0
-    if not present.all():
-        raise ValueError(
-            f"Imputation needs the whole cohort, and the data lacks {known.describe(~present)}. "
-            "Keep every row, with the expensive columns empty where they were not measured; to "
-            "analyse part of the cohort, use subset=."
-        )
+    subjects, numbers = align_cohort(design, data, "Imputation")
     if id is not None and not (isinstance(id, str) and id == known.id_name):
         Sample.select(data, design, id=id, several_rows=True)  # refuses other subjects
     if len(subjects) > len(known):  # the design's id was computed, and is not a column
@@ -171,9 +164,8 @@ def _read_targets(
     formula: Formula, data: pd.DataFrame, impute: Sequence[Formula], options: dict[str, Any]
 ) -> dict[str, str | None]:
     """Return the scale, if one is implied, of each variable to impute."""
-    others = [
-        getattr(options.get(key), "text", options.get(key)) for key in ("transition", "latent")
-    ]
+    given = (options.get(key) for key in ("transition", "latent"))
+    others = [own.text if isinstance(own, Formula) else own for own in given]
     parsed = [formula.parsed, *(parse_for(text, data) for text in others if isinstance(text, str))]
     factors = [factor for own in parsed for factor in own.factors]
     outcome = outcome_columns(formula)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.memory import FITTED, Represented
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, group_representatives
 from twophase._numerics.newton import collapsed, invert_information
@@ -24,6 +25,7 @@ from twophase._numerics.sieve.problem import Basis, Products, SieveProblem
 from twophase._support.messages import counted, some
 from twophase._support.warnings import SieveWarning
 from twophase.designs.base import Design
+from twophase.designs.population import first_model, told_apart
 from twophase.missing.sieve.basis import crossed_basis
 from twophase.missing.sieve.checks import judge
 from twophase.missing.sieve.conditions import Conditions, Observed, choose_conditions
@@ -31,13 +33,21 @@ from twophase.missing.sieve.formulas import SieveInput, read_formula
 from twophase.missing.sieve.members import (
     Variable,
 )
-from twophase.missing.sieve.weighted import WeightedModel
-from twophase.models.base import MAXITER, Model, Solution
+from twophase.models.base import Model
 from twophase.models.labels import read_params
+from twophase.protocols.estimator import MAXITER, Solution
 
 MAX_COEFFICIENTS = 200
 _SAME_FIT = 0.01  # standard errors
 MAX_SIEVE_CELLS = 7_000_000  # subjects times their ``_width``, at about 650 bytes each
+
+
+class WeightedModel(NamedTuple):
+    """How to make the weighted model: a constructor, the outcome's columns, and a formula to extend."""
+
+    make: Callable[..., Model]
+    columns: dict[str, Any]
+    formula: str
 
 
 class SieveSolution(Solution):
@@ -71,7 +81,6 @@ class SieveModel(Model):
     """The base of ``SieveCoxPH`` and ``SieveGLM``. ``exog`` is NaN where it was not measured."""
 
     _data_names: ClassVar[tuple[str, ...]] = ("members", "columns", "conditions", "basis", "offset")
-    _has_intercept: ClassVar[bool]
 
     @classmethod
     def _from_formula(
@@ -89,9 +98,9 @@ class SieveModel(Model):
             data,
             design,
             partial(read_outcome, model),
-            cls._has_intercept,
+            not cls.has_baseline,
             options,
-            partial(build, **options),
+            partial(_fitted_distribution, partial(build, **options), data),
         )
         model._set_up(given, observed, outcome_columns, **labels, options=options)
         return model
@@ -214,8 +223,8 @@ class SieveModel(Model):
         if self.strata is not None:
             codes = self.strata.codes
             x = x - x[group_representatives(codes, len(self.strata))][codes]
-        is_level = (np.ptp(x, axis=0) == 0) & (x[0] != 0) & self._has_intercept
-        scaled, scaling = standardize(x.T, center=not self._has_intercept or bool(is_level.any()))
+        is_level = (np.ptp(x, axis=0) == 0) & (x[0] != 0) & (not self.has_baseline)
+        scaled, scaling = standardize(x.T, center=self.has_baseline or bool(is_level.any()))
         scaled[np.flatnonzero(is_level)[:1]] = 1.0
         products = scaled @ scaled.T
         within = " within strata" if self.strata is not None else ""
@@ -227,7 +236,8 @@ class SieveModel(Model):
     def _outcome(self) -> Outcome:
         raise NotImplementedError
 
-    def _maximize(self, start: Floats | None, maxiter: int) -> SieveSolution:
+    def solve(self, start: Floats | None = None, maxiter: int = MAXITER) -> SieveSolution:
+        """Find the estimates."""
         columns, subjects = self.columns, len(self.endog)
         problem = SieveProblem(
             self._outcome(),
@@ -255,7 +265,8 @@ class SieveModel(Model):
         solution.notes += self.assumptions
         return solution
 
-    def _solution_at(self, params: Floats) -> SieveSolution:
+    def solution_at(self, params: Floats) -> SieveSolution:
+        """Describe the model at known estimates."""
         solution = self._fitted
         errors = np.sqrt(solution.fit.covariance.diagonal())
         if (np.abs(solution.params - params) > _SAME_FIT * errors)[~solution.diverging].any():
@@ -268,7 +279,7 @@ class SieveModel(Model):
     @cached_property
     def _fitted(self) -> SieveSolution:
         with warnings.catch_warnings(action="ignore", category=SieveWarning):
-            return self._maximize(None, MAXITER)
+            return self.solve()
 
     def _profile(self, params: ArrayLike) -> SieveFit:
         names = self.param_names
@@ -308,10 +319,32 @@ class SieveModel(Model):
         def parts(model: SieveModel) -> list[Any]:
             shared = model.exog[:, [model.param_names.index(name) for name in names]]
             strata = model.strata and model.strata.codes
-            outcome = [model.endog, model._outcome().response, getattr(model, "entry", None)]
+            outcome = [
+                model.endog,
+                model._outcome().response,
+                model.follow_up and model.follow_up.entry,
+            ]
             return [
                 0.0 if each is None else each for each in (shared, strata, model.offset, *outcome)
             ]
 
         pairs = zip(parts(self), parts(other), strict=True)
         return all(np.array_equal(mine, theirs, equal_nan=True) for mine, theirs in pairs)
+
+
+def _fitted_distribution(
+    build: Callable[..., SieveModel], data: pd.DataFrame, formula: Formula
+) -> Represented:
+    """Return the measured subjects, each weighted by the number in the cohort with its values.
+
+    ``build`` makes a first model of a formula, which is fitted for this.
+    """
+    model = first_model(build, formula)
+    rows = Rows(data, model.sample.rows[model.columns.measured])
+    assert model.terms is not None
+    finer = told_apart(formula, model.terms, rows, model.expensive)
+    model = model if finer.text == formula.text else first_model(build, finer)
+    point = model.columns.point[model.columns.measured]
+    fit = model._fitted.fit
+    counts = fit.sieve.likelihood.expected_counts(fit.maximum.params)
+    return Represented(rows, (counts / np.bincount(point))[point], FITTED)

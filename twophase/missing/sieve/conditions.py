@@ -8,7 +8,7 @@ becomes a *suspect*, which the fit tests for any trace of a variable that the si
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from scipy.special import logit
 from scipy.stats import rankdata
 
 from twophase._inputs.columns import (
+    Groups,
     as_groups,
     as_numbers,
     holds_numbers,
@@ -31,8 +32,8 @@ from twophase._numerics.sieve.growth import independent_rows
 from twophase._numerics.sieve.hazard import HazardGrid
 from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
-from twophase.designs.external_risk import WORKING_RISK
 from twophase.missing.sieve.members import Members, Variable
+from twophase.protocols.selection import WORKING_RISK
 
 MEASURED_PER_CONDITION = 15
 _ALWAYS_ALLOWED = 3
@@ -136,7 +137,7 @@ def gather_conditions(
         rows.append(values)
         names += [variable.name] * len(values)
 
-    residual = None if members.design is None else members.design.unadjusted.working_residual
+    residual = None if members.design is None else members.design.selection.working_residual
     if residual is not None:
         residual, known = residual[members.numbers], np.vstack([*rows, *unrelated])
         if (
@@ -189,12 +190,13 @@ def _other_endpoint(
 ) -> tuple[list[Variable], dict[str, Floats]]:
     """Return the design's case status, if it is not the model's: as a condition or as a suspect."""
     design = None if members.design is None else members.design.unadjusted
-    is_case: Any = getattr(design, "is_case", None)
-    cells: Any = getattr(design, "cells", None)
+    is_case, cells = (design.selection.is_case, design.selection.cells) if design else (None, None)
     if design is None or not design.outcome_names or (is_case is None and cells is None):
         return [], {}
     name = design.outcome_names[0]
-    codes = (is_case.astype(np.intp) if is_case is not None else cells.codes)[members.numbers]
+    codes = (cast(Groups, cells).codes if is_case is None else is_case.astype(np.intp))[
+        members.numbers
+    ]
     if np.array_equal(codes, observed.response) or np.ptp(codes) == 0:
         return [], {}
     if is_case is None or not observed.is_binary:

@@ -19,10 +19,9 @@ from twophase._numerics.sieve.hazard import HazardEstimate, HazardGrid
 from twophase._numerics.sieve.outcomes import ProportionalHazards
 from twophase.designs.base import Design
 from twophase.missing.sieve.arrays import read_arrays
-from twophase.missing.sieve.base import SieveModel
+from twophase.missing.sieve.base import SieveModel, WeightedModel
 from twophase.missing.sieve.conditions import Observed
 from twophase.missing.sieve.results import SieveResults
-from twophase.missing.sieve.weighted import WeightedModel
 from twophase.models.cox.model import CoxPH
 from twophase.models.survival.baseline import Baseline, has_delayed_entry, observed_spans
 from twophase.models.survival.results import SurvivalResults
@@ -30,6 +29,8 @@ from twophase.models.survival.results import SurvivalResults
 
 class SieveCoxPHResults(SieveResults, SurvivalResults, tag="sieve Cox fit"):
     """A Cox model fitted by sieve maximum likelihood."""
+
+    model: SieveCoxPH
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -42,6 +43,7 @@ class SieveCoxPHResults(SieveResults, SurvivalResults, tag="sieve Cox fit"):
     @cached_property
     def hazard(self) -> HazardEstimate:
         """The baseline's jumps, with their covariance."""
+        assert self.solution.fit.hazard is not None
         return self.solution.fit.hazard
 
     def _drop_subjects(self) -> None:
@@ -49,11 +51,12 @@ class SieveCoxPHResults(SieveResults, SurvivalResults, tag="sieve Cox fit"):
 
     def _fit_baseline(self) -> Baseline:
         model, fit = self.model, self.solution.fit
+        assert fit.sieve.likelihood.grid is not None
         slots = fit.sieve.likelihood.grid.slots
         return Baseline(
             times=slots.times,
             slot_strata=slots.strata,
-            jumps=fit.hazard.jumps,
+            jumps=self.hazard.jumps,
             center=fit.centre,
             shift=0.0,
             strata=model.strata and model.strata.take(slots.strata[:0]),
@@ -92,7 +95,7 @@ class SieveCoxPH(SieveModel, tag="sieve Cox model"):
     title = "Cox regression by sieve maximum likelihood"
     _results_class = SieveCoxPHResults
     _data_names = (*SieveModel._data_names, "status", "entry", "strata")
-    _has_intercept = False
+    has_baseline = True
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ import pandas as pd
 from twophase._inputs.columns import Columns, as_list, get_column
 from twophase._inputs.formulas.factors import Factor
 from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.memory import Represented
 from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows, any_missing
 from twophase._numerics.arrays import Bools
@@ -20,7 +21,6 @@ from twophase.designs.base import Design
 from twophase.designs.population import ModelledCohort
 from twophase.missing.sieve.basis import read_sieve
 from twophase.missing.sieve.conditions import Observed, as_variable
-from twophase.missing.sieve.distribution import fitted_distribution
 from twophase.missing.sieve.members import (
     Members,
     SplitColumns,
@@ -52,12 +52,12 @@ def read_formula(
     read_outcome: Callable[[Formula, Rows], Observed],
     intercept: bool,
     options: dict[str, Any],
-    build: Callable[..., Any],
+    distribution: Callable[[Formula], Represented],
 ) -> tuple[SieveInput, Observed, list[str], dict[str, Any]]:
     """Return the input, the outcome and its columns' names, and the labels for the model.
 
     The sieve's formula is replaced in ``options`` by its parsed form, which can be saved.
-    ``build`` makes the same model of another formula.
+    ``distribution`` gives the cohort's expensive covariates under the model of a formula.
     """
     formula = Formula.read(formula, data)
     expensive = _expensive_columns(options["expensive"], formula, data)
@@ -92,7 +92,7 @@ def read_formula(
     if design is not None:
         design.cohort.refuse_draw_flag(formula.required())
     rows = Rows(data, members.sample.rows)
-    fitted = partial(fitted_distribution, build, formula, data)
+    fitted = partial(distribution, formula)
     is_complete = bool(measured[members.is_sampled].all())
     formula = formula.about(ModelledCohort(data, design, expensive, is_complete, fitted))
     observed = read_outcome(formula, rows)

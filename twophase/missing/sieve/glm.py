@@ -17,10 +17,9 @@ from twophase._numerics.sieve.outcomes import Linear, Logistic
 from twophase._support.messages import check_choice
 from twophase.designs.base import Design
 from twophase.missing.sieve.arrays import read_arrays
-from twophase.missing.sieve.base import SieveModel
+from twophase.missing.sieve.base import SieveModel, SieveSolution, WeightedModel
 from twophase.missing.sieve.conditions import Observed
 from twophase.missing.sieve.results import SieveResults
-from twophase.missing.sieve.weighted import WeightedModel
 from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.model import GLM
 from twophase.models.glm.results import GLMResults
@@ -37,9 +36,12 @@ class SieveGLMResults(SieveResults, tag="sieve GLM fit"):
 
     get_prediction = GLMResults.get_prediction
 
-    def __init__(self, model: Any, solution: Any, *arguments: Any) -> None:
+    model: SieveGLM
+
+    def __init__(self, model: SieveGLM, solution: SieveSolution, *arguments: Any) -> None:
         super().__init__(model, solution, *arguments)
         self.scale = solution.fit.sigma**2
+        self._restored()
         if model.kind.has_scale:
             self.notes.append(
                 f"Residuals are assumed normal, with a constant variance estimated as {self.scale:.4g}. "
@@ -80,7 +82,6 @@ class SieveGLM(SieveModel, tag="sieve GLM"):
 
     title = "Regression by sieve maximum likelihood"
     _results_class = SieveGLMResults
-    _has_intercept = True
     kind: GLMFamily
 
     def __init__(

@@ -22,13 +22,9 @@ from twophase._numerics.sieve.problem import Products
 from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
 from twophase.designs.adjusted.subject_reader import refuse_placeholder
+from twophase.designs.alignment import align_cohort
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample, check_design
-
-_WHOLE_COHORT = (
-    "A sieve fit needs the whole cohort: a row for every subject, with the expensive columns "
-    "empty where they were not measured."
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +45,7 @@ class Members(Stored, tag="sieve members"):
             found = Subjects.read(data, None)
             numbers = found.codes
         else:
-            found, numbers = design.cohort.locate(data, np.zeros(len(design.subjects), dtype=bool))
-            if len(found) < design.cohort_size:
-                raise ValueError(
-                    f"{_WHOLE_COHORT} The data has {len(found):,} of {design.cohort_size:,} "
-                    "subjects. To analyse part of the cohort, use subset=."
-                )
+            found, numbers = align_cohort(design, data, "A sieve fit")
             found.refuse_several_rows(data, "a sieve fit takes one a subject")
         members = cls(
             Sample(None, found.index, found.rows, found.codes, found.ids), design, numbers

@@ -11,6 +11,7 @@ from scipy import stats
 
 from twophase._support.messages import counted
 from twophase.designs.base import Design
+from twophase.missing.sieve.base import SieveModel, SieveSolution
 from twophase.missing.sieve.weighted import compare_with_weighted
 from twophase.models.results import NotValidError, Results
 
@@ -22,7 +23,10 @@ class SieveResults(Results):
     only between fits with the same sieve. ``lr_test`` and ``compare_lr_test`` see to that.
     """
 
-    def __init__(self, model: Any, solution: Any, *arguments: Any) -> None:
+    model: SieveModel
+    solution: SieveSolution
+
+    def __init__(self, model: SieveModel, solution: SieveSolution, *arguments: Any) -> None:
         super().__init__(model, solution, *arguments)
         self.is_default_sieve = model.conditions is not None
         if solution.added:
@@ -72,7 +76,7 @@ class SieveResults(Results):
         statistic = max(2 * (self.solution.llf - restricted.log_likelihood), 0.0)
         return statistic, float(stats.chi2.sf(statistic, len(held))), len(held)
 
-    def compare_lr_test(self, restricted: Any) -> tuple[float, float, int]:
+    def compare_lr_test(self, restricted: Results) -> tuple[float, float, int]:
         """Return the likelihood-ratio statistic, p-value and degrees of freedom.
 
         ``restricted`` is a sieve fit of a model nested in this one, on the same subjects. Where
@@ -85,7 +89,7 @@ class SieveResults(Results):
         nested = type(own) is type(other) and len(other.param_names) == len(shared) < len(
             self.params
         )
-        if not (nested and own.agrees_with(other, shared)):
+        if not (nested and isinstance(other, SieveModel) and own.agrees_with(other, shared)):
             raise ValueError(
                 "A likelihood-ratio test needs a smaller model that is nested in this one, term "
                 "by term, and fitted to the same subjects. To test terms directly, use lr_test."
@@ -114,4 +118,4 @@ class SieveResults(Results):
         if design is None:
             raise ValueError("The comparison needs weights, so give the design.")
         design.require_weights()
-        return compare_with_weighted(self, design)
+        return compare_with_weighted(self, self.model, design)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
-
 import numpy as np
 import pandas as pd
 from scipy import stats
@@ -12,26 +9,17 @@ from scipy import stats
 from twophase._numerics.arrays import Ints
 from twophase._support.messages import counted, some
 from twophase.designs.base import Design
+from twophase.missing.sieve.base import SieveModel
 from twophase.missing.sieve.members import Members
-
-if TYPE_CHECKING:
-    from twophase.missing.sieve.base import SieveModel
-    from twophase.missing.sieve.results import SieveResults
+from twophase.models.results import Results
+from twophase.models.wrapper import ResultsWrapper
 
 _LEAST_VARIANCE = 0.1  # of the difference, as a share of what it would be under independent draws
 
 
-class WeightedModel(NamedTuple):
-    """How to make the weighted model: a constructor, the outcome's columns, and a formula to extend."""
-
-    make: Callable[..., Any]
-    columns: dict[str, Any]
-    formula: str
-
-
-def compare_with_weighted(fit: SieveResults, design: Design) -> pd.DataFrame:
+def compare_with_weighted(fit: Results, model: SieveModel, design: Design) -> pd.DataFrame:
     """Return both fits' estimates, and test each difference by its influence values."""
-    weighted, numbers = _fit_weighted(fit.model, design)
+    weighted, numbers = _fit_weighted(model, design)
     own = weighted.solution.influence
     differences = np.zeros((len(design.subjects), len(fit.params)))
     differences[design.sample] = design.sample_weights[:, None] * own
@@ -54,7 +42,7 @@ def compare_with_weighted(fit: SieveResults, design: Design) -> pd.DataFrame:
     return pd.DataFrame(table, fit.model.param_names)
 
 
-def _fit_weighted(model: SieveModel, design: Design) -> tuple[Any, Ints]:
+def _fit_weighted(model: SieveModel, design: Design) -> tuple[ResultsWrapper, Ints]:
     """Fit the same columns by weighting; also return the subjects' numbers in the design.
 
     The columns are reused because knots and centres learnt from the sample would differ.

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -25,31 +24,29 @@ from twophase._inputs.formulas.limits import check_cells
 from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import FollowUp
-from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
-from twophase._numerics.conditional import ConditionalLikelihood, ConditionalLikelihoodAt
+from twophase._numerics.arrays import Bools, Floats
+from twophase._numerics.conditional import ConditionalLikelihoodAt
 from twophase._numerics.newton import Maximum, collapsed, maximize
-from twophase._numerics.scaling import Scaling, standardize
-from twophase.designs.base import Design, Replicate
+from twophase.designs.base import Design
+from twophase.designs.nested.risk_set_design import matched_design
 from twophase.designs.population import population_of
 from twophase.designs.sample import Sample, check_design
 from twophase.models.arrays import ArrayInput
-from twophase.models.base import Model
-from twophase.models.conditional_logit.aliquots import OtherAliquots, own_batches
-from twophase.models.conditional_logit.records import record_name
+from twophase.models.conditional_logit.aliquots import own_batches
+from twophase.models.conditional_logit.data import ConditionalData
 from twophase.models.conditional_logit.results import ConditionalLogitResults
 from twophase.models.conditional_logit.sets import (
     DesignSets,
     LabelledSets,
-    MatchedRows,
     compared_rows,
 )
 from twophase.models.conditional_logit.solution import ConditionalSolution
 from twophase.models.conditional_logit.time_scale import WHO
 from twophase.models.cox.solution import MAX_STEP
-from twophase.models.labels import read_params
+from twophase.protocols.estimator import MAXITER, Replicate
 
 
-class ConditionalLogit(Model, tag="conditional logit"):
+class ConditionalLogit(ConditionalData, tag="conditional logit"):
     """Conditional logistic regression of matched sets, exact for any number of cases in a set.
 
     On the sets of a nested case-control study this is Cox's partial likelihood, and the
@@ -72,9 +69,6 @@ class ConditionalLogit(Model, tag="conditional logit"):
     title = "Conditional logistic regression"
     _results_class = ConditionalLogitResults
     _data_names = ("offset", "matched", "follow_up", "other_aliquots")
-    other_aliquots: OtherAliquots | None = None
-    failed_aliquots = 0
-    aliquot_notes: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -167,10 +161,7 @@ class ConditionalLogit(Model, tag="conditional logit"):
             _check_source(design, groups, others)
         sample = Sample.select(data, design, subset=subset, several_rows=formula.has_entry)
         sample, rows = _complete_members(sample, data, formula)
-        response = formula.parsed.response
-        follow_up = None
-        if design is not None and response is not None and response.is_call_of("Surv"):
-            follow_up = formula.follow_up(rows)
+        follow_up = formula.follow_up(rows) if design is not None and formula.is_survival else None
         event = as_indicator(formula.response(rows)) if follow_up is None else follow_up.event
         labels = [as_groups(rows.column(column, "groups")) for column in as_list(groups)]
         sets = cross(labels, len(rows)) if labels else None
@@ -208,7 +199,6 @@ class ConditionalLogit(Model, tag="conditional logit"):
         **labels: Any,
     ) -> None:
         strata = covariates.strata
-        self.matched: MatchedRows
         if groups is not None:
             self.matched = LabelledSets.read(groups, event, columns, strata)
         elif strata is not None:
@@ -243,86 +233,6 @@ class ConditionalLogit(Model, tag="conditional logit"):
         self.failed_aliquots, self.aliquot_notes = own.failed, tuple(own.notes)
         self._require_a_comparison()
 
-    @property
-    def columns_used(self) -> list[Hashable]:
-        """The columns that the model names, and the records of their aliquots."""
-        names = super().columns_used
-        return [*names, *map(record_name, names)]
-
-    @property
-    def is_likelihood(self) -> bool:
-        """Whether the objective is a true likelihood, which a conditional one is."""
-        return True
-
-    @cached_property
-    def member_offsets(self) -> Floats | None:
-        """The members' values of the model's own offset."""
-        if self.offset is None:
-            return None
-        offsets, others = self.offset[self.matched.rows], self.other_aliquots
-        if others is not None:
-            offsets[others.members] = others.offset
-        return offsets
-
-    def _fitted_covariates(self) -> tuple[Floats, Ints]:
-        (x, rows), others = super()._fitted_covariates(), self.other_aliquots
-        if others is None:
-            return x, rows
-        return np.vstack([x, others.exog]), np.append(rows, self.matched.rows[others.members])
-
-    @cached_property
-    def members(self) -> tuple[Floats, Scaling, Floats | None]:
-        """The members' standardized covariates, the scaling, and their offsets with the weights."""
-        self.sample  # noqa: B018 (refuses once the data is removed)
-        x, rows, offset = (
-            self._fitted_covariates()[0].T,
-            self.matched.rows,
-            self.matched.log_weights,
-        )
-        if self.member_offsets is not None:
-            offset = self.member_offsets + (0.0 if offset is None else offset)
-        if (others := self.other_aliquots) is not None:
-            rows = rows.copy()
-            rows[others.members] = len(self.exog) + np.arange(len(others.members))
-        return *standardize(x, rows), offset
-
-    @property
-    def scaling(self) -> Scaling:
-        """How the covariates are standardized for the kernels."""
-        return self.members[1]
-
-    @cached_property
-    def likelihood(self) -> ConditionalLikelihood:
-        """The likelihood of the standardized coefficients."""
-        x, _, offset = self.members
-        return ConditionalLikelihood(x, self.matched.sizes, self.matched.is_case, offset)
-
-    @cached_property
-    def _at_zero(self) -> ConditionalLikelihoodAt:
-        return self.likelihood(np.zeros(len(self.param_names)))
-
-    def _at(self, params: ArrayLike) -> ConditionalLikelihoodAt:
-        return self.likelihood(read_params(params, self.param_names) * self.scaling.sd)
-
-    def loglike(self, params: ArrayLike) -> float:
-        """Return the conditional log-likelihood."""
-        return self._at(params).value
-
-    def score(self, params: ArrayLike) -> Floats:
-        """Return the gradient of ``loglike``."""
-        return self._at(params).score * self.scaling.sd
-
-    def hessian(self, params: ArrayLike) -> Floats:
-        """Return the Hessian of ``loglike``."""
-        return -self._at(params).information * np.outer(self.scaling.sd, self.scaling.sd)
-
-    def score_obs(self, params: ArrayLike) -> Floats:
-        """Return each analysed row's contribution to the score, over all the sets that it is in."""
-        moments, likelihood = self._at(params).moments, self.likelihood
-        centers = np.repeat(moments.means / likelihood.cases, self.matched.sizes, axis=1)
-        residuals = (likelihood.x - centers) * (likelihood.is_case - moments.fitted)
-        return group_sums(self.matched.rows, residuals.T, len(self.endog)) * self.scaling.sd
-
     def _search(
         self, start: Floats | None, maxiter: int, weights: Floats | None = None
     ) -> tuple[Maximum[ConditionalLikelihoodAt], Bools]:
@@ -338,7 +248,8 @@ class ConditionalLogit(Model, tag="conditional logit"):
         lost = collapsed(maximum.at.information, self._at_zero.information)
         return maximum, maximum.diverging | lost
 
-    def _maximize(self, start: Floats | None, maxiter: int) -> ConditionalSolution:
+    def solve(self, start: Floats | None = None, maxiter: int = MAXITER) -> ConditionalSolution:
+        """Find the estimates."""
         self._refuse_collinear(
             self._at_zero.information, self.likelihood.cases.sum(), "constant within matched sets"
         )
@@ -348,10 +259,12 @@ class ConditionalLogit(Model, tag="conditional logit"):
         solution.notes += [*self.aliquot_notes, *self.matched.report_doubts()]
         return solution
 
-    def _solution_at(self, params: Floats) -> ConditionalSolution:
+    def solution_at(self, params: Floats) -> ConditionalSolution:
+        """Describe the model at known estimates."""
         return ConditionalSolution(self, params * self.scaling.sd, self._at(params))
 
-    def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+    def refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+        """Return the estimates under other weights, and which of them were not found."""
         weights = self.matched.set_weights(self.sample, replicate)
         maximum, infinite = self._search(start, 100, weights)
         return maximum.params / self.scaling.sd, infinite | (not maximum.converged)
@@ -390,7 +303,7 @@ def _check_source(design: Design | None, groups: Any, others: dict[str, Any]) ->
 def _complete_members(sample: Sample, data: pd.DataFrame, formula: Formula) -> tuple[Sample, Rows]:
     """Keep the rows that are in a set, and deal with those that lack a variable."""
     if sample.design is not None:
-        design = sample.design.require_matched_sets(WHO)
+        design = matched_design(sample.design, WHO)
         sample = sample.keep(design.in_sets[design.sample[sample.subjects]])
     rows = Rows(data, sample.rows)
     missing = formula.missing(rows)

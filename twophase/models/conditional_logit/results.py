@@ -14,11 +14,13 @@ from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.intervals import Intervals
-from twophase.designs.base import Replicate
+from twophase.models.conditional_logit.data import ConditionalData
+from twophase.models.conditional_logit.solution import ConditionalSolution
 from twophase.models.profiles import Profiles
 from twophase.models.survival.baseline import Baseline
-from twophase.models.survival.joint_errors import HazardErrors
+from twophase.models.survival.hazard_fit import HazardErrors
 from twophase.models.survival.results import SurvivalResults
+from twophase.protocols.estimator import Replicate
 
 
 class ConditionalLogitResults(SurvivalResults, tag="conditional logit fit"):
@@ -27,6 +29,9 @@ class ConditionalLogitResults(SurvivalResults, tag="conditional logit fit"):
     Where the numbers at risk are known it has the Langholz-Borgan baseline hazard, one for each
     matching stratum. New data for a risk must then hold the matched columns.
     """
+
+    model: ConditionalData
+    solution: ConditionalSolution
 
     @property
     def ratio_name(self) -> str:  # type: ignore[override]

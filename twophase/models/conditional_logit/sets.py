@@ -15,8 +15,7 @@ from twophase._inputs.times import FollowUp, as_times, merge_rounding
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._storage.stored import Stored
 from twophase._support.warnings import WeightWarning, warn
-from twophase.designs.base import Replicate
-from twophase.designs.nested.design import NestedCaseControl
+from twophase.designs.nested.risk_set_design import RiskSetDesign, matched_design
 from twophase.designs.nested.sets import rows_of
 from twophase.designs.sample import Sample
 from twophase.models.conditional_logit.time_scale import (
@@ -25,6 +24,7 @@ from twophase.models.conditional_logit.time_scale import (
     TimeScale,
     read_time_scale,
 )
+from twophase.protocols.estimator import Replicate
 
 _ZIGZAG = 0.2  # how negatively successive steps must correlate; a mixture's reach 0.5
 _SURPRISING = 3.5  # standard errors
@@ -248,7 +248,7 @@ class DesignSets(MatchedRows, tag="design's sets"):
     Members keep their weights when a subset leaves others out, which keeps the likelihood exact.
     """
 
-    design: NestedCaseControl
+    design: RiskSetDesign
     numbers: Ints
     time_scale: TimeScale | None = None
 
@@ -258,7 +258,7 @@ class DesignSets(MatchedRows, tag="design's sets"):
     ) -> DesignSets:
         """Find the row that each member has at its set's time."""
         assert sample.design is not None
-        design = sample.design.require_matched_sets(WHO)
+        design = matched_design(sample.design, WHO)
         risk_sets, subjects = design.risk_sets, design.sample[sample.subjects]
         partial = subsetted and not design.subjects.one_row_each
         time_scale = read_time_scale(design, subjects, event, follow_up, partial)

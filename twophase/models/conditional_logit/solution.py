@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,11 +12,9 @@ from twophase._numerics.conditional import CaseChoices, ConditionalLikelihoodAt
 from twophase._numerics.newton import invert_information
 from twophase._numerics.risk_sets import RiskSets
 from twophase._support.messages import some
-from twophase.models.base import Solution
+from twophase.models.conditional_logit.data import ConditionalData
 from twophase.models.conditional_logit.sets import Timeline
-
-if TYPE_CHECKING:
-    from twophase.models.conditional_logit.model import ConditionalLogit
+from twophase.protocols.estimator import Solution
 
 
 @dataclass(frozen=True)
@@ -32,9 +29,9 @@ class SetJumps:
 class ConditionalSolution(Solution):
     """The sets are the independent units: their scores are martingale differences."""
 
-    model: ConditionalLogit
+    model: ConditionalData
 
-    def __init__(self, model: ConditionalLogit, beta: Floats, at: ConditionalLikelihoodAt) -> None:
+    def __init__(self, model: ConditionalData, beta: Floats, at: ConditionalLikelihoodAt) -> None:
         self.sd = model.scaling.sd
         super().__init__(model, beta / self.sd, at.value)
         self.beta, self.at = beta, at

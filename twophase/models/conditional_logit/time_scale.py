@@ -10,7 +10,7 @@ from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.risk_sets import Slots
 from twophase._storage.stored import Stored
-from twophase.designs.nested.design import NestedCaseControl
+from twophase.designs.nested.risk_set_design import RiskSetDesign
 from twophase.models.survival.baseline import has_delayed_entry, observed_spans
 
 WHO = "ConditionalLogit"
@@ -26,7 +26,7 @@ class TimeScale(Stored, tag="time scale"):
     delayed: bool
 
     @classmethod
-    def of_design(cls, design: NestedCaseControl) -> TimeScale:
+    def of_design(cls, design: RiskSetDesign) -> TimeScale:
         """Return the scale on which the sets were drawn."""
         rules = design.risk_sets.rules
         observed = observed_spans(rules.spells, rules.strata.take(rules.owners))
@@ -61,7 +61,7 @@ def _least(values: Floats, owners: Ints, count: int) -> Floats:
 
 
 def read_time_scale(
-    design: NestedCaseControl,
+    design: RiskSetDesign,
     subjects: Ints,
     event: Bools,
     follow_up: FollowUp | None,
@@ -89,7 +89,7 @@ def read_time_scale(
     return _rescale(design, subjects, follow_up, own, partial)
 
 
-def _check_events(design: NestedCaseControl, subjects: Ints, event: Bools, expected: Bools) -> None:
+def _check_events(design: RiskSetDesign, subjects: Ints, event: Bools, expected: Bools) -> None:
     differs = event != expected
     if not design.random_cases and differs.any():  # the chosen cases are an endpoint too
         chosen = event != (expected & np.isin(subjects, design.risk_sets.cases))
@@ -103,7 +103,7 @@ def _check_events(design: NestedCaseControl, subjects: Ints, event: Bools, expec
 
 
 def _rescale(
-    design: NestedCaseControl, subjects: Ints, follow_up: FollowUp, own: _History, partial: bool
+    design: RiskSetDesign, subjects: Ints, follow_up: FollowUp, own: _History, partial: bool
 ) -> TimeScale:
     """Refuse follow-up that puts anyone at risk for other events of its stratum than the design's."""
     risk_sets, rules = design.risk_sets, design.risk_sets.rules

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from copy import copy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from twophase._numerics.arrays import Floats, Ints, group_sums
 from twophase._numerics.partial_likelihood import PartialLikelihood
 from twophase._numerics.swapping import SwappedIntervals
-from twophase.designs.base import Replicate
+from twophase.designs.cells import CellDesign
 from twophase.designs.stratified import Stratified
 from twophase.models.cox.weighting import Weighting
+from twophase.protocols.estimator import Replicate
 
 
 class CaseCohortWeighting(Weighting):
@@ -23,13 +24,14 @@ class CaseCohortWeighting(Weighting):
     def __init__(self, subcohort: Stratified, unbiased: bool, *arguments: Any) -> None:
         """``unbiased`` says whether the published variance divides by n - 1, and not by n."""
         super().__init__(*arguments)
-        self.design: Any = self.sample.design
+        assert self.sample.design is not None
+        self.design = self.sample.design
         self.subcohort, self.unbiased = subcohort, unbiased
 
     def apply_variance(self, units: Floats, cov_type: str) -> Floats:
         """Apply the variance operator: phase two's alone for the published variance."""
         if self.is_model_based(cov_type):
-            return self.design.phase_two(units, unbiased=self.unbiased)
+            return cast(CellDesign, self.design).phase_two(units, unbiased=self.unbiased)
         return super().apply_variance(units, cov_type)
 
     def is_model_based(self, cov_type: str) -> bool:

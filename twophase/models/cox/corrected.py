@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from twophase._numerics.arrays import Floats, weighted_gram
 from twophase._numerics.newton import invert_information
 from twophase._numerics.small_sample import bias_step, inflated_influence, within_reach
 from twophase._numerics.thin_sets import Shares
+from twophase.models.cox.own_weights import OwnWeighting
 from twophase.models.cox.solution import CoxSolution
 from twophase.models.cox.weighting import Jackknifed, Weighting
 
@@ -93,7 +94,8 @@ class CorrectedSolution(JackknifedSolution):
         del self.at
 
     def _correction(self) -> Floats:
-        plain: Any = self.model.weighting
+        plain, design = cast(OwnWeighting, self.model.weighting), self.model.design
+        assert design is not None
         shares, weights = self._shares, self._weights
         balance = shares.balance(plain.as_non_case)
         scores, as_members = self._scores(shares.stretch * balance.members, balance.partners)
@@ -106,5 +108,5 @@ class CorrectedSolution(JackknifedSolution):
         self._inflated = influence, inflation
         if shares.subjects is None:
             curvature = replace(curvature, subjects=plain.subjects)
-        step = bias_step(influence, inverse, curvature, plain.sample.design.phase_two_for_bias)
+        step = bias_step(influence, inverse, curvature, design.phase_two_for_bias)
         return within_reach(step + inverse @ balance.score, plain.x) / self.sd

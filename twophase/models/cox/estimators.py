@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import numpy as np
 
+from twophase.designs.stratified import Stratified
 from twophase.models.cox import case_cohort
+from twophase.models.cox.data import CoxData
 from twophase.models.cox.own_weights import OwnWeighting
 from twophase.models.cox.weighting import Weighting
-
-if TYPE_CHECKING:
-    from twophase.models.cox.model import CoxPH
 
 ESTIMATORS = {
     "weighted": "weighted, with small-sample corrections",
@@ -27,7 +26,7 @@ ESTIMATORS = {
 _IF_STRATIFIED = {"prentice": "borgan-iii", "self-prentice": "borgan-i", "lin-ying": "borgan-ii"}
 
 
-def choose_weighting(model: CoxPH, *arguments: Any) -> Weighting:
+def choose_weighting(model: CoxData, *arguments: Any) -> Weighting:
     """Return a model's weighting; ``arguments`` are those of ``Weighting`` after the sample."""
     estimator, sample = model.estimator, model.sample
     if model.is_corrected:
@@ -38,9 +37,10 @@ def choose_weighting(model: CoxPH, *arguments: Any) -> Weighting:
     if design is None:
         raise ValueError(f"{who} needs a CaseCohort design; with no design, leave it out.")
     is_case = np.bincount(sample.subjects[model.status], minlength=sample.count) > 0
-    subcohort = design.require_subcohort(
+    found = design.require_subcohort(
         who, sample.present, is_case[sample.present], failed_assays=estimator == "prentice"
     )
+    subcohort = cast(Stratified, found)
     whole = design is design.unadjusted
     if len(subcohort.cells) > 1 and estimator in _IF_STRATIFIED:
         advice = f"Use estimator='weighted'{f' or {_IF_STRATIFIED[estimator]!r}' * whole}."
@@ -58,7 +58,7 @@ def choose_weighting(model: CoxPH, *arguments: Any) -> Weighting:
     return kind(subcohort, estimator.startswith("borgan"), sample, *arguments)
 
 
-def _named_weighting(model: CoxPH, published: bool) -> type[case_cohort.CaseCohortWeighting]:
+def _named_weighting(model: CoxData, published: bool) -> type[case_cohort.CaseCohortWeighting]:
     """Return the estimator's class; ``published`` says whether its published variance holds."""
     match model.estimator:
         case "prentice" if not model.own_sandwich:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,31 +16,30 @@ from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.newton import collapsed, maximize
-from twophase._numerics.partial_likelihood import PartialLikelihood, PartialLikelihoodAt
-from twophase._numerics.risk_sets import RiskSets
-from twophase._numerics.scaling import Scaling, standardize
+from twophase._numerics.partial_likelihood import PartialLikelihoodAt
 from twophase._support.messages import check_choice
 from twophase._support.warnings import WeightWarning, warn
-from twophase.designs.base import Design, Replicate
+from twophase.designs.base import Design
 from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
-from twophase.models.base import Model
 from twophase.models.conditional_logit.records import refuse_mixed_batches
 from twophase.models.cox.corrected import CorrectedSolution, JackknifedSolution
+from twophase.models.cox.data import CoxData
 from twophase.models.cox.estimators import ESTIMATORS, choose_weighting
 from twophase.models.cox.outcome_likelihood import CoxOutcomeLikelihood
 from twophase.models.cox.results import CoxPHResults
 from twophase.models.cox.solution import MAX_STEP, CoxSolution
 from twophase.models.cox.weighting import Weighting
-from twophase.models.labels import read_params
+from twophase.protocols.estimator import MAXITER, Replicate
+from twophase.protocols.outcome_likelihood import Decoders
 
 TIES = ("efron", "breslow")
 _BRESLOW_ONLY = ("self-prentice", "borgan-i")
 _TOLERABLE_NOISE = 0.05
 
 
-class CoxPH(Model, tag="Cox model"):
+class CoxPH(CoxData, tag="Cox model"):
     """Cox's proportional-hazards model, for a full cohort or a two-phase sample.
 
     The hazard of a row in stratum s is ``h_s(t) exp(x @ params + offset)``. Most users want
@@ -64,8 +63,6 @@ class CoxPH(Model, tag="Cox model"):
     title = "Cox proportional-hazards regression"
     _results_class = CoxPHResults
     _data_names = ("status", "entry", "offset", "strata")
-    # A fit of format version 1 gives Prentice's estimator Self and Prentice's errors.
-    own_sandwich = True
 
     def __init__(
         self,
@@ -184,76 +181,20 @@ class CoxPH(Model, tag="Cox model"):
         self.published_variance = self.weighting.is_model_based("design")
         sample.require_valid_weights(estimator, follow_up, covariates)
 
-    @property
-    def follow_up(self) -> FollowUp:
-        """The analysed rows' entry times, exit times and events."""
-        return FollowUp(self.entry, self.endog, self.status)
+    @classmethod
+    def of_sample(
+        cls, sample: Sample, follow_up: FollowUp, covariates: Covariates, estimator: str = "ipw"
+    ) -> Self:
+        """Make the model of rows that have been read already, as a step in another analysis."""
+        model, names = cls.__new__(cls), [f"x{j}" for j in range(covariates.exog.shape[1])]
+        model._set_up(follow_up, covariates, sample, estimator, None, outcome="time", names=names)
+        return model
 
-    @cached_property
-    def _sorted(self) -> tuple[RiskSets, Floats, Scaling]:
-        strata = None if self.strata is None else self.strata.codes
-        risk_sets = RiskSets.build(self.endog, self.status, self.entry, strata)
-        return risk_sets, *standardize(self.exog.T, risk_sets.order)
+    def _choose_weighting(self, *arguments: Any) -> Weighting:
+        return choose_weighting(self, *arguments)
 
-    @property
-    def scaling(self) -> Scaling:
-        """How the covariates are standardized for the kernels."""
-        return self._sorted[2]
-
-    @cached_property
-    def weighting(self) -> Weighting:
-        """The estimator's weights and variance."""
-        risk_sets, x, _ = self._sorted
-        offset = None if self.offset is None else self.offset[risk_sets.order]
-        efron = self.ties == "efron"
-        return choose_weighting(self, risk_sets, x, offset, efron)
-
-    @cached_property
-    def cohort_likelihood(self) -> PartialLikelihood:
-        """The estimate of the whole cohort's partial likelihood."""
-        return self.weighting.cohort_likelihood()
-
-    @cached_property
-    def _objective(self) -> PartialLikelihood:
-        return self.weighting.likelihood() or self.cohort_likelihood
-
-    @cached_property
-    def _null_information(self) -> Floats:
-        return self._objective(np.zeros(len(self.param_names))).information
-
-    def _standardized(self, params: ArrayLike) -> Floats:
-        return read_params(params, self.param_names) * self.scaling.sd
-
-    def _at(self, params: ArrayLike) -> PartialLikelihoodAt:
-        return self._objective(self._standardized(params))
-
-    def loglike(self, params: ArrayLike) -> float:
-        """Return the log partial likelihood, weighted under a design."""
-        return self._at(params).value
-
-    def score(self, params: ArrayLike) -> Floats:
-        """Return the gradient of ``loglike``."""
-        return self._at(params).score * self.scaling.sd
-
-    def hessian(self, params: ArrayLike) -> Floats:
-        """Return the Hessian of ``loglike``."""
-        return -self._at(params).information * np.outer(self.scaling.sd, self.scaling.sd)
-
-    def score_obs(self, params: ArrayLike) -> Floats:
-        """Return each analysed row's weighted contribution to the score."""
-        at = self.cohort_likelihood(self._standardized(params))
-        return self.score_residuals(at, at.likelihood.event_weights, at.likelihood.risk_weights)
-
-    def score_residuals(
-        self, at: PartialLikelihoodAt, event_weights: Any = 1.0, risk_weights: Any = 1.0
-    ) -> Floats:
-        """Return the analysed rows' score residuals at a point of the cohort's likelihood."""
-        event_part, residuals = at.score_parts()
-        residuals *= risk_weights
-        residuals[:, at.sets.events] += event_part * event_weights
-        return residuals.T[np.argsort(at.sets.order)] * self.scaling.sd
-
-    def _maximize(self, start: Floats | None, maxiter: int) -> CoxSolution:
+    def solve(self, start: Floats | None = None, maxiter: int = MAXITER) -> CoxSolution:
+        """Find the estimates."""
         objective, zero = self._objective, np.zeros(len(self.param_names))
         unused = [objective(zero)]  # handed over, so that its arrays are freed after the first step
         null = self._null_information = unused[0].information
@@ -305,10 +246,12 @@ class CoxPH(Model, tag="Cox model"):
                 "towards zero. The default estimator has no such bias."
             )
 
-    def _solution_at(self, params: Floats) -> CoxSolution:
+    def solution_at(self, params: Floats) -> CoxSolution:
+        """Describe the model at known estimates."""
         return self._solution(params * self.scaling.sd, self._at(params))
 
-    def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+    def refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+        """Return the estimates under other weights, and which of them were not found."""
         weighting, sd = self.weighting, self.scaling.sd
         objective = weighting.likelihood(replicate) or weighting.cohort_likelihood(replicate)
         maximum = maximize(objective, start * sd, max_step=MAX_STEP)
@@ -321,8 +264,11 @@ class CoxPH(Model, tag="Cox model"):
         # A subject's repeated events are seldom independent, as the information takes them to be.
         return "robust" if self.recurrent and self.is_likelihood else super()._default_cov_type()
 
-    def _candidates(self, decoders: Any) -> CoxOutcomeLikelihood:
-        return CoxOutcomeLikelihood(self, decoders)
+    def outcome_likelihood(
+        self, decoders: Decoders, to_impute: bool = True
+    ) -> CoxOutcomeLikelihood:
+        """Return the whole cohort's likelihood, as a function of some columns."""
+        return CoxOutcomeLikelihood(self, decoders, to_impute)
 
     def _facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"Events": int(self.status.sum())}

@@ -10,7 +10,6 @@ to the profile likelihood's, at the cost of a few parameters.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -19,24 +18,26 @@ from twophase._numerics.candidate_scores import Derivatives, Linear, ScorePart, 
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.risk_sets import RiskSets
 from twophase._numerics.scaling import standardize
-from twophase.models.outcome_likelihood import Decoders, LinearOutcomeLikelihood, Values
+from twophase.models.cox.data import CoxData
+from twophase.models.outcome_likelihood import LinearOutcomeLikelihood
+from twophase.protocols.outcome_likelihood import Decoders, Values
 
 _MAX_RUNS = 6
 _FEWEST_EVENTS = 10  # in a stratum with a baseline of its own
 _LARGEST_ETA = 100.0  # a candidate beyond it has no weight, and must not overflow
 
 
-class CoxOutcomeLikelihood(LinearOutcomeLikelihood):
+class CoxOutcomeLikelihood(LinearOutcomeLikelihood[CoxData]):
     """Each subject's log(hazard at its event) less its cumulative hazard."""
 
-    def __init__(self, model: Any, decoders: Decoders) -> None:
+    def __init__(self, model: CoxData, decoders: Decoders, to_impute: bool) -> None:
         super().__init__(model, decoders)
-        if model.recurrent:
+        if model.recurrent and to_impute:
             raise ValueError(
                 "Imputation needs each subject's likelihood, which a Cox model does not give for "
                 "repeated events. Analyse the first event, or use weighting."
             )
-        sets, scaling = _baseline_sets(model), model.scaling
+        sets, scaling = _baseline_sets(model) if to_impute else model._sorted[0], model.scaling
         self._standardize(1 / scaling.sd, -scaling.center / scaling.sd)
         back = np.argsort(sets.order)
         self._intervals = Intervals(
@@ -84,7 +85,9 @@ class CoxOutcomeLikelihood(LinearOutcomeLikelihood):
         self._anchor, self._slot_covariates = params, np.vstack([-means, self._runs])
         self._log_breslow = np.log(self._counts / totals)
 
-    def refresh(self, candidates: Any, params: Floats, weigh: Callable[[Floats], Floats]) -> Floats:
+    def refresh(
+        self, candidates: Linear, params: Floats, weigh: Callable[[Floats], Floats]
+    ) -> Floats:
         """Take a step of EM in the baseline's jumps."""
         weights = weigh(self.loglike(candidates, params))[:, self.model.sample.subjects]
         params = np.append(params[: len(candidates)], np.zeros(len(self._runs)))
@@ -144,14 +147,14 @@ class CoxOutcomeLikelihood(LinearOutcomeLikelihood):
             return rows
         return sum_rows(rows, self._subjects, len(self.response), len(params))
 
-    def completed(self, values: Values) -> Any:
+    def completed(self, values: Values) -> CoxData:
         """Return the completed model, which shares the risk sets."""
         model, sets = super().completed(values), self.model._sorted[0]
         model._sorted = sets, *standardize(model.exog.T, sets.order)
         return model
 
 
-def _baseline_sets(model: Any) -> RiskSets:
+def _baseline_sets(model: CoxData) -> RiskSets:
     """Return the risk sets, with the strata that have few events merged.
 
     A small stratum's own baseline would absorb its events, and leave them nothing to say of x.

@@ -16,8 +16,8 @@ from twophase._numerics.arrays import Bools, Floats, Ints, group_sums, weighted_
 from twophase._numerics.newton import solve_information
 from twophase._numerics.partial_likelihood import PartialLikelihood
 from twophase._numerics.small_sample import TINY
-from twophase.designs.base import Replicate
 from twophase.models.cox.weighting import Weighting
+from twophase.protocols.estimator import Replicate
 
 _SAME = 1e-9  # log weights that differ by less are equal
 _RIDGE = 1e-8  # a covariate may be constant among the non-cases

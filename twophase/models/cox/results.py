@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cached_property
+
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
-from twophase.designs.base import Replicate
+from twophase._numerics.measures.hazard_influence import HazardInfluence
+from twophase.models.cox.data import CoxData
 from twophase.models.cox.proportionality import proportional_hazards_test
 from twophase.models.cox.solution import CoxSolution
 from twophase.models.survival.baseline import Baseline, has_delayed_entry, observed_spans
-from twophase.models.survival.joint_errors import HazardErrors
+from twophase.models.survival.hazard_fit import HazardErrors
 from twophase.models.survival.results import SurvivalResults
+from twophase.models.survival.risks import NO_HAZARD, HazardRisks
+from twophase.protocols.estimator import Replicate
+from twophase.protocols.risk_model import Risks
 
 
 class CoxPHResults(SurvivalResults, tag="Cox fit"):
@@ -21,6 +28,9 @@ class CoxPHResults(SurvivalResults, tag="Cox fit"):
 
     Residuals are indexed like the data, and are NaN for rows that were not analysed.
     """
+
+    model: CoxData
+    solution: CoxSolution
 
     def _fit_baseline(self) -> Baseline:
         model, at = self.model, self.solution.at
@@ -53,6 +63,26 @@ class CoxPHResults(SurvivalResults, tag="Cox fit"):
     def _hazard_errors(self, by_slot: Floats, by_params: Floats) -> HazardErrors:
         return HazardErrors(influence=self._errors.hazard_influence(by_slot, by_params))
 
+    @cached_property
+    def _chain(self) -> HazardInfluence:
+        return HazardInfluence(self.solution.maximum)
+
+    def risk_influence(self, risks: Risks, time: float | None) -> Callable[[Floats], Floats]:
+        """Return what turns a measure's slopes in the fitted rows' risks into subjects' influence."""
+        assert isinstance(risks, HazardRisks)
+        linear, windows = risks.linear(time), self.baseline.windows(*risks.periods(time))
+        risk_slope = np.exp(linear - np.exp(np.minimum(linear, -NO_HAZARD)))
+        at = self.solution.maximum
+        hazards = windows.integrals(at.sets.sum_events(at.jumps), exact=windows.subtracts)
+
+        def influence(on_risk: Floats) -> Floats:
+            on_linear = on_risk * risk_slope
+            by_stratum = np.bincount(risks.by_row(np.arange(len(hazards))), on_linear, len(hazards))
+            on_jumps = windows.totals(by_stratum / np.where(hazards > 0, hazards, 1.0))
+            return self.solution.weighting.influence(*self._chain.parts(on_linear, on_jumps))[:, 0]
+
+        return influence
+
     def _variance_name(self) -> str:
         if self.cov_type == "design" and self.model.published_variance:
             return "design-based, inverse information plus phase two"
@@ -79,10 +109,11 @@ class CoxPHResults(SurvivalResults, tag="Cox fit"):
     @property
     def resid_martingale(self) -> pd.Series:
         """Each row's observed less expected number of events, unweighted."""
-        at = self.solution.at
-        residuals = -at.relative_risk * at.integrate(at.jumps)
-        residuals[at.sets.events] += 1
-        return self.model.sample.like_data(residuals, "martingale", at.sets.order)
+        observed, expected = self.solution.auxiliaries().values()
+        return self.model.sample.like_data(observed - expected, "martingale")
+
+    def _residuals(self) -> pd.Series:
+        return self.resid_martingale
 
     @property
     def resid_deviance(self) -> pd.Series:

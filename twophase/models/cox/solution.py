@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,11 +12,9 @@ from twophase._numerics.degrees import column_degrees
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.newton import invert_information, maximize
 from twophase._numerics.partial_likelihood import PartialLikelihoodAt
-from twophase.models.base import Solution
+from twophase.models.cox.data import CoxData
 from twophase.models.cox.weighting import Weighting
-
-if TYPE_CHECKING:
-    from twophase.models.cox.model import CoxPH
+from twophase.protocols.estimator import Solution
 
 MAX_STEP = 10.0  # in standard deviations of a covariate
 _CHUNK_CELLS = 2**18
@@ -26,9 +23,9 @@ _CHUNK_CELLS = 2**18
 class CoxSolution(Solution):
     """The kernels work on standardized covariates; ``sd`` turns their results back."""
 
-    model: CoxPH
+    model: CoxData
 
-    def __init__(self, model: CoxPH, beta: Floats, objective: PartialLikelihoodAt) -> None:
+    def __init__(self, model: CoxData, beta: Floats, objective: PartialLikelihoodAt) -> None:
         self.sd = model.scaling.sd
         super().__init__(model, beta / self.sd, objective.value)
         self.beta = beta
@@ -84,6 +81,12 @@ class CoxSolution(Solution):
         """Return the values by subject that the standardized coefficients' variance is made of."""
         scores = self.weighting.units(*self.maximum.score_parts(), cov_type)
         return (self.scaled_inverse @ scores.T).T
+
+    def auxiliaries(self) -> dict[str, Floats]:
+        """Return each row's events and expected events: every risk rests on their ratio."""
+        at, expected = self.at, np.empty(len(self.model.status))
+        expected[at.sets.order] = at.relative_risk * at.integrate(at.jumps)
+        return {"events": self.model.status.astype(np.float64), "expected events": expected}
 
     def covariance(self, cov_type: str) -> Floats:
         """Return the covariance of the coefficients."""

@@ -9,8 +9,8 @@ from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.partial_likelihood import PartialLikelihood
 from twophase._numerics.risk_sets import RiskSets
 from twophase._numerics.thin_sets import Shares
-from twophase.designs.base import Replicate
 from twophase.designs.sample import Sample
+from twophase.protocols.estimator import Replicate
 
 
 class Weighting:

@@ -19,6 +19,8 @@ from twophase._numerics.arrays import Floats, group_representatives
 from twophase._numerics.degrees import column_degrees, critical_value
 from twophase._support.messages import check_alpha, some
 from twophase._support.report import Contents, Report
+from twophase.models.glm.data import GLMData
+from twophase.models.results import Results
 
 _STEP = 1e-4  # of a variable's spread, or of its value where that is smaller
 Scenario = tuple[
@@ -69,12 +71,14 @@ class MarginalEffects:
         return Report(Contents("Marginal effects", facts, [self.summary_frame(alpha)]))
 
 
-def marginal_effects(results: Any, variables: Sequence[str] | None, dummy: bool) -> MarginalEffects:
+def marginal_effects(
+    results: Results, model: GLMData, variables: Sequence[str] | None, dummy: bool
+) -> MarginalEffects:
     """Average each row's effects, with a variance that also allows for the averaging."""
-    model, sample = results.model, results.model.sample
+    sample = model.sample
     if results.withheld.any():
         raise ValueError("Marginal effects need finite coefficients, and this fit has separation.")
-    changes = _Changes(results)
+    changes = _Changes(results, model)
     variables = changes.variables if variables is None else variables
     wanted = [variables] if isinstance(variables, str) else list(variables)
     unknown = [name for name in wanted if name not in changes.variables]
@@ -97,7 +101,7 @@ def marginal_effects(results: Any, variables: Sequence[str] | None, dummy: bool)
         )
         cross = through_params.T @ applied
         covariance += own.T @ applied + cross + cross.T
-        if results.use_t:
+        if results.degrees is not None:
             degrees = column_degrees((own + through_params) * sample.weights[:, None])
             return MarginalEffects(names, estimates, covariance, degrees)
     return MarginalEffects(names, estimates, covariance)
@@ -106,9 +110,8 @@ def marginal_effects(results: Any, variables: Sequence[str] | None, dummy: bool)
 class _Changes:
     """Evaluates a fit's rows with one variable changed, through every term that uses it."""
 
-    def __init__(self, results: Any) -> None:
-        self.results, self.model = results, results.model
-        model, self.terms = self.model, self.model.terms
+    def __init__(self, results: Results, model: GLMData) -> None:
+        self.results, self.model, self.terms = results, model, model.terms
         self.shares = model.row_weights / model.row_weights.sum()
         self.categories: set[str] = set()
         if self.terms is None:

@@ -3,38 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import gammaln
 from statsmodels.genmod import families
 
 from twophase._inputs.columns import Column
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._numerics.arrays import Bools, Floats
-from twophase._numerics.glm import (
-    QuasiLikelihood,
-    QuasiLikelihoodAt,
-    is_linear,
-    is_log_linear,
-    is_logistic,
-)
 from twophase._support.messages import check_choice, counted
-from twophase.designs.base import Design, Replicate
+from twophase.designs.base import Design
 from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
-from twophase.models.base import Model
+from twophase.models.glm.data import GLMData
 from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.outcome_likelihood import GLMOutcomeLikelihood
 from twophase.models.glm.results import GLMResults
 from twophase.models.glm.solution import GLMSolution
-from twophase.models.glm.standardized import Standardized
-from twophase.models.labels import read_params
+from twophase.protocols.estimator import MAXITER, Replicate
+from twophase.protocols.outcome_likelihood import Decoders
 
 ESTIMATORS = {
     "weighted": "weighted, with small-sample corrections",
@@ -43,7 +33,7 @@ ESTIMATORS = {
 }
 
 
-class GLM(Model, tag="GLM"):
+class GLM(GLMData, tag="GLM"):
     """A generalized linear model, for a full cohort or a two-phase sample.
 
     The mean of a row's outcome is ``link.inverse(x @ params + offset)``. Most users want
@@ -65,7 +55,6 @@ class GLM(Model, tag="GLM"):
     title = "Generalized linear model"
     _results_class = GLMResults
     _data_names = ("offset",)
-    kind: GLMFamily
 
     def __init__(
         self,
@@ -85,11 +74,12 @@ class GLM(Model, tag="GLM"):
                 f"id has {counted(len(sample.rows) - len(sample.present), 'repeated value')}, and "
                 "the design has one row a subject. Remove rows that a merge has doubled."
             )
+        kind = GLMFamily.read(family)
         self._set_up(
-            outcome,
+            kind.read_outcome(outcome),
             given.covariates(),
             sample,
-            GLMFamily.read(family),
+            kind,
             estimator,
             outcome=str(outcome.name),
             names=given.names,
@@ -141,7 +131,7 @@ class GLM(Model, tag="GLM"):
         terms, covariates = Terms.learn(formula, rows)
         model = cls.__new__(cls)
         model._set_up(
-            outcome,
+            kind.read_outcome(outcome),
             covariates,
             sample,
             kind,
@@ -154,9 +144,19 @@ class GLM(Model, tag="GLM"):
         )
         return model
 
+    @classmethod
+    def of_sample(
+        cls, sample: Sample, y: Floats, covariates: Covariates, family: str, estimator: str = "ipw"
+    ) -> Self:
+        """Make the model of rows that have been read already, as a step in another analysis."""
+        model, names = cls.__new__(cls), [f"x{j}" for j in range(covariates.exog.shape[1])]
+        kind = GLMFamily.read(family)
+        model._set_up(y, covariates, sample, kind, estimator, outcome="y", names=names)
+        return model
+
     def _set_up(
         self,
-        response: pd.Series,
+        response: Floats,
         covariates: Covariates,
         sample: Sample,
         kind: GLMFamily,
@@ -169,125 +169,9 @@ class GLM(Model, tag="GLM"):
         self.kind, self.estimator = kind, estimator
         self.offset, self.has_offset = covariates.offset, covariates.offset is not None
         self.clustered = not sample.one_row_each
-        self._attach(kind.read_outcome(response), covariates.exog, sample, **labels)
+        self._attach(response, covariates.exog, sample, **labels)
         self.likelihood  # noqa: B018 (refuses a design that the estimator cannot use)
         sample.require_valid_weights(estimator, self.endog, covariates)
-
-    @property
-    def family(self) -> families.Family:
-        """The family, as statsmodels has it."""
-        return self.kind.family
-
-    @cached_property
-    def _fractions(self) -> Floats:
-        """Each row's chance of being sampled as a control and as a case, n-by-2."""
-        who, sample = "estimator='offset'", self.sample
-        if not is_logistic(self.family):
-            raise ValueError(
-                f"{who} is for the binomial family with the logit link. Use estimator='weighted'."
-            )
-        if sample.design is None:
-            raise ValueError(f"{who} needs a design, such as CaseControl; with none, leave it out.")
-        if self.clustered:
-            raise ValueError(f"{who} takes one row a subject. Use estimator='weighted'.")
-        return sample.design.require_outcome_fractions(who, sample.subjects, self.endog == 1)
-
-    @cached_property
-    def emphasis(self) -> Floats | float:
-        """What each row counts for in the cohort's estimating equation.
-
-        The offset fit weights a row by its sampling fraction, which cancels its design weight.
-        """
-        if self.estimator != "offset":
-            return 1.0
-        return np.where(self.endog == 1, self._fractions[:, 1], self._fractions[:, 0])
-
-    @cached_property
-    def row_weights(self) -> Floats:
-        """The number of the cohort's rows that each analysed row stands for."""
-        return self.sample.weights[self.sample.subjects]
-
-    @cached_property
-    def standardized(self) -> Standardized:
-        """The model on the scale that it is fitted on."""
-        offset = self.offset
-        if self.estimator == "offset":
-            log_ratio = np.log(self._fractions[:, 1] / self._fractions[:, 0])
-            offset = log_ratio if offset is None else offset + log_ratio
-        weights = self.row_weights * self.emphasis
-        return Standardized.build(self.kind, self.endog, self.exog, weights, offset)
-
-    @property
-    def likelihood(self) -> QuasiLikelihood:
-        """The objective, in the standardized coefficients."""
-        return self.standardized.likelihood
-
-    def predict(
-        self, params: ArrayLike, exog: ArrayLike | None = None, which: str = "mean"
-    ) -> Floats:
-        """Return the ``"mean"`` or ``"linear"`` predictor; only the fitted rows have an offset."""
-        check_choice("which", which, ("mean", "linear"))
-        eta = super().predict(params, exog)
-        if exog is None and self.offset is not None:
-            eta += self.offset
-        return eta if which == "linear" else self.kind.mean(eta)
-
-    def dispersion(self, eta: Floats, lost: int = 0) -> float:
-        """Return Pearson's estimate of the dispersion, less ``lost`` degrees of freedom, or 1."""
-        if not self.kind.has_scale:
-            return 1.0
-        mean, size = self.kind.mean(eta), len(eta)
-        if size <= lost:
-            raise ValueError(
-                f"{counted(size, 'row')} cannot give {lost} coefficients and a variance."
-            )
-        squares = (self.endog - mean) ** 2 / self.family.variance(mean)
-        return float(squares @ self.row_weights / self.row_weights.sum() * size / (size - lost))
-
-    def _at(self, params: ArrayLike) -> tuple[QuasiLikelihoodAt, float]:
-        """Return the objective, and what turns its derivatives into the log-likelihood's."""
-        at = self.likelihood(self.standardized.from_params @ read_params(params, self.param_names))
-        return at, self.standardized.dispersion / self._likelihood_scale(at.eta)
-
-    def _likelihood_scale(self, eta: Floats) -> float:
-        """Return the dispersion in the log-likelihood, as statsmodels chooses it."""
-        return self.dispersion(eta, 0 if is_linear(self.family) else len(self.param_names))
-
-    def loglike_at(self, at: QuasiLikelihoodAt) -> float:
-        """Return the log-likelihood at a point of the objective."""
-        if self.kind.name == "Binomial":
-            return at.value
-        if is_log_linear(self.family):
-            some = np.flatnonzero((self.endog != 0) & (self.endog != 1))
-            return at.value - float(gammaln(self.endog[some] + 1) @ self.row_weights[some])
-        with np.errstate(all="ignore"):
-            if is_linear(self.family):
-                total = self.row_weights.sum()
-                variance = -2 * at.value * self.standardized.dispersion / total
-                return float(-total / 2 * (np.log(2 * np.pi * variance) + 1))
-            rows = self.family.loglike_obs(
-                self.endog, self.kind.mean(at.eta), scale=self._likelihood_scale(at.eta)
-            )
-        return float(np.sum(rows * self.row_weights))
-
-    def loglike(self, params: ArrayLike) -> float:
-        """Return the log-likelihood, weighted under a design; a dispersion is estimated."""
-        return self.loglike_at(self._at(params)[0])
-
-    def score(self, params: ArrayLike) -> Floats:
-        """Return the gradient of ``loglike``, at a fixed dispersion."""
-        return self.score_obs(params).sum(axis=0)
-
-    def score_obs(self, params: ArrayLike) -> Floats:
-        """Return each analysed row's weighted contribution to the score."""
-        at, factor = self._at(params)
-        return self.exog * (factor * at.row_scores * at.likelihood.weights)[:, None]
-
-    def hessian(self, params: ArrayLike) -> Floats:
-        """Return the Hessian of ``loglike``, at a fixed dispersion."""
-        at, factor = self._at(params)
-        change = self.standardized.from_params
-        return -factor * change.T @ at.information @ change
 
     def fit_constrained(self, constraints: Any) -> None:
         """Refuse: write a constraint into the formula instead."""
@@ -296,7 +180,8 @@ class GLM(Model, tag="GLM"):
             "with I(x + z), or test a constraint with wald_test."
         )
 
-    def _maximize(self, start: Floats | None, maxiter: int) -> GLMSolution:
+    def solve(self, start: Floats | None = None, maxiter: int = MAXITER) -> GLMSolution:
+        """Find the estimates."""
         standardized = self.standardized
         information = standardized.null_information
         self._refuse_collinear(information, information.diagonal().max(), "constant")
@@ -322,10 +207,12 @@ class GLM(Model, tag="GLM"):
             "independent of the outcome given the model's terms. Weighting does not assume this."
         ]
 
-    def _solution_at(self, params: Floats) -> GLMSolution:
+    def solution_at(self, params: Floats) -> GLMSolution:
+        """Describe the model at known estimates."""
         return GLMSolution(self, params, self._at(params)[0])
 
-    def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+    def refit(self, replicate: Replicate, start: Floats | None) -> tuple[Floats, Bools]:
+        """Return the estimates under other weights, and which of them were not found."""
         standardized = self.standardized
         weights = replicate.weights[self.sample.subjects] * self.emphasis / standardized.dispersion
         maximum = standardized.maximize(replace(self.likelihood, weights=weights), start)
@@ -335,7 +222,10 @@ class GLM(Model, tag="GLM"):
     def _default_cov_type(self) -> str:
         return "robust" if self.clustered and self.is_likelihood else super()._default_cov_type()
 
-    def _candidates(self, decoders: Any) -> GLMOutcomeLikelihood:
+    def outcome_likelihood(
+        self, decoders: Decoders, to_impute: bool = True
+    ) -> GLMOutcomeLikelihood:
+        """Return the whole cohort's likelihood, as a function of some columns."""
         return GLMOutcomeLikelihood(self, decoders)
 
     def _facts(self) -> dict[str, Any]:
@@ -347,6 +237,6 @@ class GLM(Model, tag="GLM"):
         return facts
 
 
-def _allows_several_rows(design: Any, id: Any) -> bool:
+def _allows_several_rows(design: Design | None, id: object) -> bool:
     """Say whether a subject's repeated rows are meant, and are not the work of a bad merge."""
     return not design.subjects.one_row_each if isinstance(design, Design) else id is not None

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy.special import digamma, gammaln, polygamma
 
 from twophase._numerics.arrays import Floats
 from twophase._numerics.candidate_scores import Derivatives, Linear, ScorePart
 from twophase._numerics.glm import is_logistic, row_terms
-from twophase.models.outcome_likelihood import Decoders, LinearOutcomeLikelihood
+from twophase.models.glm.data import GLMData
+from twophase.models.outcome_likelihood import LinearOutcomeLikelihood
+from twophase.protocols.outcome_likelihood import Decoders
 
 _LARGEST_ETA = 700.0
 
 
-class GLMOutcomeLikelihood(LinearOutcomeLikelihood):
+class GLMOutcomeLikelihood(LinearOutcomeLikelihood[GLMData]):
     """The log density of each outcome. A dispersion adds a last parameter, minus its log."""
 
-    def __init__(self, model: Any, decoders: Decoders) -> None:
+    def __init__(self, model: GLMData, decoders: Decoders) -> None:
         if model.clustered:
             raise ValueError(
                 "The data has several rows for a subject, and a GLM gives no likelihood for them "

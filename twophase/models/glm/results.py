@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,12 @@ from twophase._numerics.arrays import Floats
 from twophase._numerics.glm import is_linear
 from twophase._support.messages import check_choice
 from twophase._support.report import Contents
+from twophase.models.glm.data import GLMData
 from twophase.models.glm.margins import MarginalEffects, marginal_effects
 from twophase.models.glm.prediction import Prediction
+from twophase.models.glm.solution import GLMSolution
 from twophase.models.results import Results
+from twophase.protocols.risk_model import Risks
 
 
 class GLMResults(Results, tag="GLM fit"):
@@ -33,10 +36,12 @@ class GLMResults(Results, tag="GLM fit"):
         Pearson's estimate of the dispersion; 1 for binomial, Poisson and negative binomial models.
     """
 
-    def __init__(self, model: Any, solution: Any, *arguments: Any) -> None:
+    model: GLMData
+
+    def __init__(self, model: GLMData, solution: GLMSolution, *arguments: Any) -> None:
         super().__init__(model, solution, *arguments)
         self.scale = solution.scale
-        self.df_model = len(self.params) - (model.standardized.intercept is not None)
+        self._restored()
 
     @property
     def ratio_name(self) -> str | None:  # type: ignore[override]
@@ -115,7 +120,15 @@ class GLMResults(Results, tag="GLM fit"):
         """
         check_choice("at", at, ["overall"])
         check_choice("method", method, ["dydx"])
-        return marginal_effects(self, variables, dummy)
+        return marginal_effects(self, self.model, variables, dummy)
+
+    def risk_influence(self, risks: Risks, time: float | None) -> Callable[[Floats], Floats]:
+        """Return what turns a measure's slopes in the fitted rows' risks into subjects' influence."""
+        slopes = self.family.link.inverse_deriv(risks.score)
+        return lambda on_risk: self.solution.influence @ ((on_risk * slopes) @ self.model.exog)
+
+    def _residuals(self) -> pd.Series:
+        return self.resid_response
 
     @property
     def _mean(self) -> Floats:
@@ -158,7 +171,7 @@ class GLMResults(Results, tag="GLM fit"):
         self._require_likelihood("The deviance")
         return float((self.resid_deviance**2).sum())
 
-    def _lr_statistic(self, restricted: Any) -> float:
+    def _lr_statistic(self, restricted: Results) -> float:
         """Hold an estimated dispersion at this model's; a linear model's is maximised out."""
         if self.model.kind.has_scale and not is_linear(self.family):
             return float((restricted.deviance - self.deviance) / self.scale)
@@ -170,12 +183,12 @@ class GLMResults(Results, tag="GLM fit"):
         self._require_likelihood("Pearson's statistic")
         return float((self.resid_pearson**2).sum())
 
-    def _null(self, what: str) -> Any:
+    def _null(self, what: str) -> GLMResults:
         self._require_likelihood(what)
         model = self.model
         ones = np.ones(len(model.sample.rows))
         null = type(model)(model.endog, ones, model.kind, offset=model.offset)
-        return null._fit_again("nonrobust")
+        return cast(GLMResults, null._fit_again("nonrobust"))
 
     @property
     def null_deviance(self) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 from statsmodels.genmod.families import links
@@ -18,10 +17,8 @@ from twophase._numerics.small_sample import (
     inflation_for,
     within_reach,
 )
-from twophase.models.base import Solution
-
-if TYPE_CHECKING:
-    from twophase.models.glm.model import GLM
+from twophase.models.glm.data import GLMData
+from twophase.protocols.estimator import Solution
 
 _RIDGE = 1e-10
 
@@ -29,9 +26,9 @@ _RIDGE = 1e-10
 class GLMSolution(Solution):
     """``at`` is the objective at its maximum; ``scale`` is the estimated dispersion."""
 
-    model: GLM
+    model: GLMData
 
-    def __init__(self, model: GLM, params: Floats, at: QuasiLikelihoodAt) -> None:
+    def __init__(self, model: GLMData, params: Floats, at: QuasiLikelihoodAt) -> None:
         super().__init__(model, params, model.loglike_at(at))
         self.at = at
         self.scale = model.dispersion(at.eta, len(params))

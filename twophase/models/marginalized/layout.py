@@ -21,13 +21,10 @@ def require_layout(id: Any, visit: Any, design: Design | None, has_transition: b
         raise ValueError("Give visit=, which puts each subject's rows in order for the transition.")
 
 
-def sampling_chances(design: Any, sample: Sample, visits: VisitOrder, response: Floats) -> Floats:
+def sampling_chances(
+    design: Design, sample: Sample, visits: VisitOrder, response: Floats
+) -> Floats:
     """Return each subject's chance of selection had it responded at no, some and all visits."""
-    if not hasattr(design, "sampling_of"):
-        raise ValueError(
-            "estimator='acml' needs a ResponsePattern design that is neither calibrated nor "
-            "adjusted for nonresponse. Use estimator='weighted'."
-        )
     present = sample.present
     members = design.subjects.ids.get_indexer(sample.ids[present])
     if (members < 0).any():

@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.linalg import block_diag
 
-from twophase._inputs.columns import Column, as_groups, as_indicator, has_column
+from twophase._inputs.columns import Column, as_indicator
 from twophase._inputs.formulas.formula import Formula
-from twophase._inputs.formulas.terms import Covariates, Terms
-from twophase._inputs.rows import Rows
-from twophase._inputs.snapshot import snapshot
 from twophase._inputs.subjects import column_name
 from twophase._numerics.arrays import Bools, Floats
-from twophase._numerics.marginalized.estimation import estimate, information_at
-from twophase._numerics.marginalized.likelihood import Evaluation, Likelihood, Regressors
-from twophase._numerics.quadrature import MAX_LEVEL, Quadrature
-from twophase._numerics.scaling import standardize
+from twophase._numerics.marginalized.estimation import estimate
+from twophase._numerics.marginalized.likelihood import Likelihood
+from twophase._numerics.quadrature import MAX_LEVEL
 from twophase._support.messages import check_choice, some
-from twophase._support.parallel import Seed
-from twophase.designs.base import Design, Replicate
+from twophase.designs.base import Design
 from twophase.designs.population import population_of
 from twophase.designs.sample import Sample
 from twophase.models.arrays import ArrayInput
-from twophase.models.base import MAXITER, Model, Solution
 from twophase.models.marginalized import formulas
+from twophase.models.marginalized.data import MarginalizedData
 from twophase.models.marginalized.formulas import DEPENDENCE, Matrices, dependence_names
-from twophase.models.marginalized.layout import require_layout, sampling_chances
+from twophase.models.marginalized.layout import require_layout
 from twophase.models.marginalized.outcome_likelihood import MarginalizedOutcomeLikelihood
 from twophase.models.marginalized.results import MarginalizedTransitionResults
 from twophase.models.marginalized.solution import MarginalizedSolution
-from twophase.models.marginalized.visits import VisitOrder, splits_by_subject, subject_functions
+from twophase.models.marginalized.visits import VisitOrder
+from twophase.protocols.estimator import MAXITER, Replicate, Solution
+from twophase.protocols.outcome_likelihood import Decoders
 
 ESTIMATORS = {
     "acml": "ascertainment-corrected likelihood",
@@ -44,7 +38,7 @@ ESTIMATORS = {
 }
 
 
-class MarginalizedTransition(Model, tag="marginalized model"):
+class MarginalizedTransition(MarginalizedData, tag="marginalized model"):
     """Marginal logistic regression for repeated binary responses, with a full likelihood.
 
     The mean is ``logit P(y_j = 1) = x_j @ beta + offset``. Dependence is modelled apart from it::
@@ -69,8 +63,6 @@ class MarginalizedTransition(Model, tag="marginalized model"):
     title = "Marginalized transition model"
     _results_class = MarginalizedTransitionResults
     _data_names = ("offset", "exog_transition", "exog_latent", "visits")
-    id_name: Hashable | None
-    dependence_terms: list[Terms | None]
 
     def __init__(
         self,
@@ -203,7 +195,8 @@ class MarginalizedTransition(Model, tag="marginalized model"):
         **labels: Any,
     ) -> None:
         if estimator is None:
-            estimator = "acml" if hasattr(sample.design, "sampling_of") else "weighted"
+            by_pattern = sample.design and sample.design.selection.pattern_probabilities is not None
+            estimator = "acml" if by_pattern else "weighted"
         check_choice("estimator", estimator, ESTIMATORS)
         check_choice("grid_level", grid_level, range(1, MAX_LEVEL + 1))
         if estimator == "acml" and sample.design is None:
@@ -229,162 +222,8 @@ class MarginalizedTransition(Model, tag="marginalized model"):
         if estimator != "wl":
             sample.require_reach(covariates=matrices.mean)
 
-    def with_covariates(self, data: pd.DataFrame) -> Self:
-        """Return this model on other values of the covariates, in a frame of the same rows.
-
-        The responses, the visits, and the levels and knots of the terms stay as they are.
-        """
-        if self.terms is None or not data.index.equals(self.sample.index):
-            raise ValueError("This needs a model made by from_formula, and a frame of its rows.")
-        parts = [self.terms, *self.dependence_terms]
-        _, new = formulas.build_matrices(data, self.sample, self.visits, parts)
-        return self._replace(
-            exog=new.mean.exog,
-            offset=new.mean.offset,
-            exog_transition=new.transition,
-            exog_latent=new.latent,
-            frame=snapshot(data),
-        )
-
-    def covariates_of(self, rows: Rows, extrapolate: bool) -> Covariates:
-        """Build the mean's covariates; ``within`` and ``between`` use the rows that each id has."""
-        assert self.terms is not None
-        terms, functions = self.terms, None
-        if splits_by_subject(terms.formula):
-            name = self.id_name
-            if name is None or not has_column(rows.data, name):
-                raise ValueError(
-                    "within() and between() need each subject's visits: newdata must have the "
-                    f"column that id= named ({name!r})."
-                )
-            functions = subject_functions(as_groups(rows.column(name, "id")).codes)
-        return terms.covariates(rows, functions=functions, extrapolate=extrapolate)
-
-    @property
-    def is_likelihood(self) -> bool:
-        """Whether the objective is a true likelihood, rather than a weighted one."""
-        return self.estimator not in ("weighted", "wl")
-
-    @property
-    def term_notes(self) -> list[str]:
-        """What the summary says of the centres and quantiles in all three formulas."""
-        notes = [note for terms in self.dependence_terms if terms for note in terms.notes]
-        return list(dict.fromkeys([*super().term_notes, *notes]))
-
-    @property
-    def _effect_names(self) -> list[str]:
-        return self.param_names[: self.widths[0]]
-
-    @cached_property
-    def regressors(self) -> Regressors:
-        """The covariates, sorted for the kernels."""
-        self.sample  # noqa: B018 (refuses once the data is removed)
-        order = self.visits.order
-        mean, transition, latent = (
-            matrix.T.take(order, axis=1).T
-            for matrix in (self.exog, self.exog_transition, self.exog_latent)
-        )
-        offset = np.zeros(len(order)) if self.offset is None else self.offset[order]
-        return Regressors(mean, transition, latent, offset, self.visits.counts)
-
-    @cached_property
-    def likelihood(self) -> Likelihood:
-        """The estimator's objective, over the subjects that have rows."""
-        sample = self.sample
-        weights = None if self.is_likelihood else sample.weights[sample.present]
-        sampling = (
-            sampling_chances(self.design, sample, self.visits, self.endog)
-            if self.estimator == "acml"
-            else None
-        )
-        return Likelihood(self.endog[self.visits.order], self.regressors, weights, sampling)
-
-    def for_sample(self, values: Floats) -> Floats:
-        """Give every subject of ``sample.ids`` a row; zero for one with no visit analysed."""
-        every = np.zeros((self.sample.count, *values.shape[1:]))
-        every[self.sample.present] = values
-        return every
-
-    def _at(self, params: Any, likelihood: Likelihood | None = None) -> Evaluation:
-        grid = Quadrature(self.grid_level)
-        return (likelihood or self.likelihood).evaluate(self._read_params(params), grid)
-
-    def _read_params(self, params: Any) -> Floats:
-        names = self.param_names
-        if isinstance(params, (Mapping, pd.Series)) and set(params.keys()) == set(names):
-            params = [params[name] for name in names]
-        unlabelled = not isinstance(getattr(params, "index", None), pd.Index) or isinstance(
-            params.index, pd.RangeIndex
-        )
-        if not unlabelled or np.shape(params) != (len(names),) or not np.isfinite(params).all():
-            raise ValueError(f"params must be finite numbers for {', '.join(names)}.")
-        return np.asarray(params, dtype=np.float64)
-
-    def loglike(self, params: ArrayLike) -> float:
-        """Return the log-likelihood: ascertainment-corrected or weighted under a design."""
-        return self._at(params).value
-
-    def loglikeobs(self, params: ArrayLike) -> Floats:
-        """Return each subject's term of ``loglike``, in the order of ``sample.ids``."""
-        terms = self.likelihood.subject_loglikes(self._at(params).contributions)
-        return self.for_sample(self.likelihood.weights * terms)
-
-    def subject_likelihoods(self, params: ArrayLike, design: Design | None = None) -> pd.DataFrame:
-        """Return each subject's log P(responses) and log P(sampled) given its covariates, by id.
-
-        The columns are ``loglike``, neither weighted nor corrected, and ``log_ascertainment``.
-        That is under ``design``, a ``ResponsePattern`` that is by default the one that this model
-        corrects for, and is zero with none.
-        """
-        likelihood = self.likelihood
-        if design is not None:
-            likelihood = Likelihood(
-                likelihood.response,
-                self.regressors,
-                None,
-                sampling_chances(design, self.sample, self.visits, self.endog),
-            )
-        terms = self._at(params, likelihood).contributions
-        columns = {"loglike": terms.loglike, "log_ascertainment": terms.log_ascertainment}
-        return pd.DataFrame(columns, self.sample.ids[self.sample.present])
-
-    def score(self, params: ArrayLike) -> Floats:
-        """Return the gradient of ``loglike``."""
-        return self._at(params).score
-
-    def score_obs(self, params: ArrayLike) -> Floats:
-        """Return each subject's term of ``score``, in the order of ``sample.ids``."""
-        scores = self.likelihood.subject_scores(self._at(params).derivatives)
-        return self.for_sample(self.likelihood.weights[:, None] * scores)
-
-    def hessian(self, params: ArrayLike) -> Floats:
-        """Return the Hessian of ``loglike``."""
-        self._check_rank()
-        return -information_at(self.likelihood, self._read_params(params), self.grid_level)
-
-    def simulate(self, params: Any, *, rng: Seed = None) -> pd.Series:
-        """Draw 0/1 responses at the analysed visits, indexed like the data.
-
-        ``params`` is in the order of ``exog_names``, or a mapping by those names. The responses are
-        the population's: they are not conditioned on being sampled.
-        """
-        predictors = self.regressors.predictors(self._read_params(params))
-        drawn = self.regressors.series().simulate(predictors, np.random.default_rng(rng))
-        return self.sample.like_data(drawn, self.outcome or None, self.visits.order)
-
-    def _check_rank(self) -> None:
-        blocks = []
-        later = self.exog_transition[self.visits.order[self.visits.later]]
-        for matrix in (self.exog, later, self.exog_latent):
-            constants = np.flatnonzero((matrix == matrix[:1]).all(axis=0) & matrix.any(axis=0))
-            columns = (
-                standardize(matrix.T, center=len(constants) > 0)[0] if matrix.size else matrix.T
-            )
-            columns[constants[:1]] = 1.0
-            blocks.append(columns @ columns.T / max(len(matrix), 1))
-        self._refuse_collinear(block_diag(*blocks), 1.0, "constant in the visits analysed")
-
-    def _maximize(self, start: Floats | None, maxiter: int) -> MarginalizedSolution:
+    def solve(self, start: Floats | None = None, maxiter: int = MAXITER) -> MarginalizedSolution:
+        """Find the estimates."""
         if not self.outcome:
             raise ValueError("A fit needs a response left of the ~; this model can only simulate.")
         if self.endog.min() == self.endog.max():
@@ -400,14 +239,16 @@ class MarginalizedTransition(Model, tag="marginalized model"):
             solution.correct()
         return solution
 
-    def _solution_at(self, params: Floats) -> MarginalizedSolution:
+    def solution_at(self, params: Floats) -> MarginalizedSolution:
+        """Describe the model at known estimates."""
         return self._solution_from(params, MAXITER)
 
     def _solution_from(self, start: Floats | None, maxiter: int) -> MarginalizedSolution:
         found = estimate(self.likelihood, start, maxiter=maxiter, level=self.grid_level)
         return MarginalizedSolution(self, found)
 
-    def _refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+    def refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
+        """Return the estimates under other weights, and which of them were not found."""
         weights, own = replicate.weights, self.likelihood
         if self.design is not None and self.is_likelihood:
             weights = replicate.multiplicity[self.design.sample]
@@ -417,15 +258,19 @@ class MarginalizedTransition(Model, tag="marginalized model"):
         found = estimate(resampled, start, level=self.grid_level)
         return found.params, found.diverging | found.unidentified | (not found.converged)
 
-    def _report_failures(self, solution: Any) -> None:
+    def _report_failures(self, solution: Solution) -> None:
+        assert isinstance(solution, MarginalizedSolution)
         general = Solution(self, solution.params, solution.llf)
         general.converged, general.iterations = solution.converged, solution.iterations
         general.diverging, general.notes = solution.separated, solution.notes
         super()._report_failures(general)
         solution.report()
 
-    def _candidates(self, decoders: Any) -> MarginalizedOutcomeLikelihood:
-        return MarginalizedOutcomeLikelihood(self, decoders)
+    def outcome_likelihood(
+        self, decoders: Decoders, to_impute: bool = True
+    ) -> MarginalizedOutcomeLikelihood:
+        """Return the whole cohort's likelihood, as a function of some columns."""
+        return MarginalizedOutcomeLikelihood(self, decoders, to_impute)
 
     def _facts(self) -> dict[str, Any]:
         counts = self.visits.counts

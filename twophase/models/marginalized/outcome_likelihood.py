@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,15 +15,9 @@ from twophase._numerics.candidate_scores import Derivatives, dense_parts
 from twophase._numerics.marginalized.estimation import estimate
 from twophase._numerics.marginalized.likelihood import Likelihood, Regressors
 from twophase._numerics.quadrature import Quadrature
-from twophase.models.outcome_likelihood import (
-    Decoders,
-    Draw,
-    OutcomeLikelihood,
-    Refit,
-    Values,
-    columns_without,
-    standard_basis,
-)
+from twophase.models.marginalized.data import MarginalizedData
+from twophase.models.outcome_likelihood import columns_without, standard_basis
+from twophase.protocols.outcome_likelihood import Decoders, Draw, OutcomeLikelihood, Refit, Values
 
 _LARGEST_RISE = 1.0  # of log sigma in a draw: near sigma = 0 its normal approximation is useless
 
@@ -41,26 +34,30 @@ class Distinct:
     index: Ints
 
 
-class MarginalizedOutcomeLikelihood(OutcomeLikelihood):
+class MarginalizedOutcomeLikelihood(OutcomeLikelihood[MarginalizedData]):
     """Each subject's log P(responses)."""
 
-    def __init__(self, model: Any, decoders: Decoders) -> None:
+    def __init__(self, model: MarginalizedData, decoders: Decoders, to_impute: bool) -> None:
         super().__init__(model, decoders)
         self._bases = [standard_basis(matrix) for matrix in model.regressors.matrices]
         self.basis = block_diag(*self._bases)
         self.order = np.arange(len(self.basis))
-        self._grid = Quadrature(model.grid_level - 1)
-        self.response, self.degrees = self.subject_means(model.endog), model.sample.count
+        self._grid = Quadrature(model.grid_level - to_impute)
+        self.response, self.degrees = model.sample.subject_means(model.endog), model.sample.count
         self.covariates = {}
         matrices = model.exog, model.exog_transition, model.exog_latent
         self.is_cheap = np.zeros(len(self.basis), dtype=bool)
         formulas = [model.terms, *model.dependence_terms]
         for terms, matrix, part in zip(formulas, matrices, model.regressors.parts, strict=True):
-            for place in () if terms is None else columns_without(terms, decoders):
+            if terms is None:
+                continue
+            for place in columns_without(terms, decoders):
                 self.is_cheap[part.start + place] = True
-                self.covariates.setdefault(terms.names[place], self.subject_means(matrix[:, place]))
+                self.covariates.setdefault(
+                    terms.names[place], model.sample.subject_means(matrix[:, place])
+                )
         if model.offset is not None:
-            self.covariates["the offset"] = self.subject_means(model.offset)
+            self.covariates["the offset"] = model.sample.subject_means(model.offset)
 
     @property
     def formulas(self) -> list[Formula]:
@@ -72,14 +69,14 @@ class MarginalizedOutcomeLikelihood(OutcomeLikelihood):
         """Return the standardized coefficients."""
         return np.asarray(np.linalg.solve(self.basis, params))
 
-    def _model_at(self, values: Values, candidate: int) -> Any:
+    def _model_at(self, values: Values, candidate: int) -> MarginalizedData:
         model, sample = self.model, self.model.sample
         subjects = np.zeros(len(sample.index), dtype=np.intp)
         subjects[sample.rows] = sample.subjects
         columns = {n: self.decoders[n](own[candidate, subjects]) for n, own in values.items()}
         return model.with_covariates(model.frame.assign(**columns))
 
-    def completed(self, values: Values) -> Any:
+    def completed(self, values: Values) -> MarginalizedData:
         """Return the model with its terms rebuilt."""
         return self._model_at(values, 0)
 
@@ -91,10 +88,8 @@ class MarginalizedOutcomeLikelihood(OutcomeLikelihood):
             np.hstack([basis.T @ own.matrices[part].T for own in each]).T
             for part, basis in enumerate(self._bases)
         )
-        offset, visits, response = (
-            np.tile(same, count)
-            for same in (each[0].offset, each[0].visits, self.model.likelihood.response)
-        )
+        offset, visits = np.tile(each[0].offset, count), np.tile(each[0].visits, count)
+        response = np.tile(self.model.likelihood.response, count)
         stacked = Likelihood(response, Regressors(mean, transition, latent, offset, visits))
         index, keys = pd.factorize(_fingerprints(stacked))
         first = np.zeros(len(visits), dtype=bool)

@@ -16,6 +16,7 @@ from twophase._support.report import Contents
 from twophase.models.base import Bootstrap
 from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.prediction import Prediction
+from twophase.models.marginalized.data import MarginalizedData
 from twophase.models.marginalized.formulas import DEPENDENCE, dependence_names
 from twophase.models.marginalized.solution import MarginalizedSolution
 from twophase.models.results import NotValidError, Results
@@ -34,9 +35,11 @@ class MarginalizedTransitionResults(Results, tag="marginalized fit"):
         How far the last refinement of the grid moved the estimates, in standard errors.
     """
 
+    model: MarginalizedData
+
     def __init__(
         self,
-        model: Any,
+        model: MarginalizedData,
         solution: MarginalizedSolution,
         covariance: np.ndarray,
         cov_type: str,
@@ -72,7 +75,7 @@ class MarginalizedTransitionResults(Results, tag="marginalized fit"):
         """Draw responses for the fitted rows at the estimates; see the model's ``simulate``."""
         return self.model.simulate(self.params, rng=rng)
 
-    def compare_lr_test(self, restricted: Any) -> tuple[float, float, int]:
+    def compare_lr_test(self, restricted: Results) -> tuple[float, float, int]:
         """Return the likelihood-ratio statistic, p-value and degrees of freedom.
 
         ``restricted`` is the fit of a model nested in this one, on the same rows. If it lacks the
@@ -112,7 +115,8 @@ class MarginalizedTransitionResults(Results, tag="marginalized fit"):
     def _contents(self, title: str | None, alpha: float, xname: list[str] | None) -> Contents:
         # These are not among ``facts``, which nested fits must share.
         contents = super()._contents(title, alpha, xname)
-        names, extra = self.model.param_names, {"Gaps": self.gaps}
+        names = self.model.param_names
+        extra: dict[str, Any] = {"Gaps": self.gaps}
         if self.on_boundary:
             extra["sigma"] = "0 (on the boundary)"
         elif self.model.widths[2]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -27,13 +26,16 @@ from twophase._support.warnings import (
     IdentificationWarning,
     warn,
 )
-from twophase.models.base import Solution
+from twophase.models.marginalized.data import MarginalizedData
+from twophase.protocols.estimator import Solution
 
 
 class MarginalizedSolution(Solution):
     """An estimate, with the parameters whose errors are withheld told apart by cause."""
 
-    def __init__(self, model: Any, found: Estimate) -> None:
+    model: MarginalizedData
+
+    def __init__(self, model: MarginalizedData, found: Estimate) -> None:
         super().__init__(model, found.params, found.loglike)
         self.found = found
         self.converged, self.iterations = found.converged, found.iterations
@@ -43,8 +45,9 @@ class MarginalizedSolution(Solution):
         self.separated = self.diverging & ~self.unidentified
         self._at_limit = np.zeros_like(self.separated)
         self._at_limit[latent] = self.separated[latent]
-        self._sigma = model.regressors.predictors(found.params).sigma
-        if self._at_limit.any() and self._sigma.max() > 0.99 * MAX_SIGMA:
+        sigma = model.regressors.predictors(found.params).sigma
+        self._largest_sigma = 0.0 if sigma is None else float(sigma.max())
+        if self._at_limit.any() and self._largest_sigma > 0.99 * MAX_SIGMA:
             self._at_limit[transition] = self.separated[transition]
         self.separated &= ~self._at_limit
 
@@ -72,6 +75,7 @@ class MarginalizedSolution(Solution):
             return model.for_sample(likelihood.subject_scores(moved.derivatives)) @ basis
 
         scores = model.for_sample(likelihood.subject_scores(point.derivatives)) @ basis
+        assert model.design is not None
         phase_two = model.design.phase_two_for_bias
         curvature = DifferencedCurvature(scores_at, scores, weights, inverse, phase_two)
         influence, _ = inflated_influence(scores, inverse, curvature, weights)
@@ -136,7 +140,7 @@ class MarginalizedSolution(Solution):
                 "sigma is 0, on the boundary of its range, so this is the fit with latent=None; "
                 f"log_sigma stands for minus infinity. {withheld}."
             )
-        if self._sigma.max() > 0.99 * MAX_SIGMA:
+        if self._largest_sigma > 0.99 * MAX_SIGMA:
             return (
                 f"sigma reached its limit of {MAX_SIGMA:g} and was still rising: responses hardly "
                 f"vary within subjects. {withheld}."

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -20,10 +19,9 @@ import pandas as pd
 from twophase._inputs.times import merge_rounding
 from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.chebyshev import ChebyshevBox
+from twophase.models.survival.hazard_fit import HazardFit
 from twophase.models.survival.joint_errors import JointErrors
-
-if TYPE_CHECKING:
-    from twophase.models.survival.results import RiskRequest, SurvivalResults
+from twophase.models.survival.request import RiskRequest
 
 MAX_WORK = 20_000_000_000  # estimates times the event times, or subjects, that each one sums over
 _CHUNK_CELLS = 2**18
@@ -32,7 +30,7 @@ _CERTAIN = 600.0  # a log relative hazard past which nothing changes but the ris
 
 
 def competing_risks(
-    fits: Sequence[SurvivalResults], requests: Sequence[RiskRequest], intervals: bool
+    fits: Sequence[HazardFit], requests: Sequence[RiskRequest], intervals: bool
 ) -> tuple[Floats, Floats]:
     """Return the first cause's risk and its standard error, for the first request's estimates."""
     errors = JointErrors(fits)
@@ -108,7 +106,7 @@ def _chunks(items: Ints, width: int) -> Iterator[Ints]:
 class _Cause:
     """One fit's view of the profiles."""
 
-    def __init__(self, fit: SurvivalResults, request: RiskRequest, places: Ints) -> None:
+    def __init__(self, fit: HazardFit, request: RiskRequest, places: Ints) -> None:
         self.baseline, covariates = fit.baseline, request.profiles.covariates
         log_relative = self.baseline.log_relative_hazard(covariates, fit.params)[places]
         self.log_relative = np.minimum(log_relative, _CERTAIN)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,21 +14,8 @@ from twophase._inputs.columns import has_column
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Floats, Ints, group_representatives, group_sums
 from twophase._support.messages import counted, some
-
-if TYPE_CHECKING:
-    from twophase.models.survival.results import SurvivalResults
-
-
-class HazardErrors(NamedTuple):
-    """One fit's part in the errors of m estimates.
-
-    It is either unweighted ``influence`` values by subject, or a ``variance``, and a ``covariance``
-    with the fit's coefficients, that are independent of the other causes' events.
-    """
-
-    influence: Floats | None = None
-    variance: Floats | float = 0.0
-    covariance: Floats | float = 0.0
+from twophase.models.base import Model
+from twophase.models.survival.hazard_fit import HazardFit
 
 
 class _Errors(NamedTuple):
@@ -43,7 +30,7 @@ class _Errors(NamedTuple):
 class JointErrors:
     """Matches the subjects of fits for different causes, and refuses fits that are not that."""
 
-    def __init__(self, fits: Sequence[SurvivalResults]) -> None:
+    def __init__(self, fits: Sequence[HazardFit]) -> None:
         self.fits = fits
         for first, second in combinations(fits, 2):
             if first is second:
@@ -73,7 +60,7 @@ class JointErrors:
         numbers, ids = self._numbering
         endings = []
         for fit, own in zip(self.fits, numbers, strict=True):
-            follow_up, sample = getattr(fit.model, "follow_up", None), fit.model.sample
+            follow_up, sample = fit.model.follow_up, fit.model.sample
             if (
                 own is not None
                 and follow_up is not None
@@ -123,7 +110,7 @@ class JointErrors:
         return self._errors(fixed, np.eye(size))
 
     @cached_property
-    def _weighted(self) -> tuple[SurvivalResults, Ints]:
+    def _weighted(self) -> tuple[HazardFit, Ints]:
         """The first fit under a design, and its subjects."""
         pairs = zip(self.fits, self._numbering[0], strict=True)
         return next((fit, own) for fit, own in pairs if own is not None and fit.design is not None)
@@ -176,10 +163,10 @@ class JointErrors:
         return _Errors(cohort, sum(influences[1:], influences[0]), variance, covariance)
 
 
-def _ids(model: Any, name: Any) -> pd.Index | None:
+def _ids(model: Model, name: Any) -> pd.Index | None:
     """Return the ids of a model's subjects, from the column ``name`` where the model used none."""
     sample = model.sample
-    if model.design is None and getattr(model, "follow_up", None) is None:
+    if model.design is None and model.follow_up is None:
         return None
     if model.design is not None or sample.ids.name == name:
         return sample.ids

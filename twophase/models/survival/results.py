@@ -3,131 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from twophase._inputs.columns import Column, Groups, as_list
+from twophase._inputs.columns import Column, as_list
 from twophase._inputs.rows import Rows
 from twophase._inputs.times import as_times, requested_times
-from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.degrees import critical_value
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.small_sample import TINY
-from twophase._support.messages import check_alpha, check_count, counted, refuse_unused
-from twophase._support.parallel import replicate_rng
+from twophase._support.messages import check_alpha, counted, refuse_unused
 from twophase._support.warnings import ExtrapolationWarning, warn
-from twophase.designs.base import Replicate
-from twophase.models.base import MAX_BOOTSTRAP_VALUES
 from twophase.models.plots import risk_plot
-from twophase.models.profiles import Profiles
-from twophase.models.results import Results
-from twophase.models.survival.baseline import Baseline, risk_limits
+from twophase.models.survival.baseline import risk_limits
 from twophase.models.survival.competing import competing_risks
-from twophase.models.survival.joint_errors import HazardErrors
+from twophase.models.survival.hazard_fit import HazardFit
+from twophase.models.survival.request import RiskRequest
+from twophase.models.wrapper import ResultsWrapper
+from twophase.protocols.risk_model import unwrapped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+Competing: TypeAlias = ResultsWrapper | Sequence[ResultsWrapper] | None
 MAX_PREDICTIONS = 15_000_000
 _PLOTTED_TIMES = 200
 _LARGEST_LOG = 708.0  # of a double, and of its inverse, that keeps all its digits
 
 
-@dataclass(frozen=True)
-class RiskRequest:
-    """Complete profiles by times. The flat arrays have a profile's times next to each other."""
-
-    profiles: Profiles
-    times: Floats
-    start: Floats
-    stop: Floats
-    strata: Ints | None
-    withheld: Bools
-
-    def tidy(self, **columns: Floats) -> pd.DataFrame:
-        """Return a row per profile and time, indexed by the profiles' labels."""
-        shape = (len(self.profiles.complete), len(self.times))
-        table = {"time": np.tile(self.times, len(self.profiles.frame))}
-        for name, values in columns.items():
-            known = np.where(self.withheld, np.nan, values)
-            table[name] = self.profiles.for_every_row(known.reshape(shape)).ravel()
-        return pd.DataFrame(table, self.profiles.frame.index.repeat(len(self.times)))
-
-
-class SurvivalResults(Results):
+class SurvivalResults(HazardFit):
     """The results of a model with a baseline hazard."""
-
-    ratio_name = "hazard ratio"
-
-    @cached_property
-    def baseline(self) -> Baseline:
-        """The fitted baseline hazard."""
-        return self._fit_baseline()
-
-    def _fit_baseline(self) -> Baseline:
-        raise NotImplementedError
-
-    def _refit_baseline(self, replicate: Replicate, params: Floats) -> Floats:
-        """Return the baseline's jumps in a bootstrap replicate that has these estimates."""
-        raise NotImplementedError
-
-    @cached_property
-    def replicate_jumps(self) -> Floats | None:
-        """The baseline's jumps in each bootstrap replicate, if there are any."""
-        bootstrap = self.bootstrap
-        if bootstrap is None:
-            return None
-        shape = len(bootstrap.numbers), len(self.baseline.jumps)
-        check_count("replicates times event times", shape[0] * shape[1], 0, MAX_BOOTSTRAP_VALUES)
-        jumps, sample = np.empty(shape), self.model.sample
-        for own, number, params in zip(jumps, bootstrap.numbers, bootstrap.params, strict=True):
-            replicate = sample.replicate(replicate_rng(bootstrap.entropy, number))
-            own[:] = self._refit_baseline(replicate, params)
-        return jumps
-
-    def _bootstrap_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
-        """Return ``_window_moments`` over the bootstrap's replicates."""
-        self.model.sample  # noqa: B018 (refuses once the data is removed)
-        assert self.bootstrap is not None
-        assert self.replicate_jumps is not None
-        hazard, ratios = (
-            windows.integrals(jumps, exact=windows.subtracts)
-            for jumps in (self.baseline.jumps, self.replicate_jumps)
-        )
-        ratios = (ratios - ratios.mean(axis=0)) / hazard
-        return ratios.var(axis=0, ddof=1), ratios.T @ self.bootstrap.params / (len(ratios) - 1)
-
-    def _drop_subjects(self) -> None:
-        super()._drop_subjects()
-        self.replicate_jumps = None
-
-    def _window_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
-        """Return the variance of each window's ``log_hazard``, and its covariance with ``params``.
-
-        Every window has events. The covariance is m-by-p, for the covariates' coefficients.
-        """
-        raise NotImplementedError
-
-    def _hazard_errors(self, by_slot: Floats, by_params: Floats) -> HazardErrors:
-        """Return this fit's part in the errors of m functions of its hazard.
-
-        The arguments are their derivatives in each of the baseline's log jumps (m-by-K), and in
-        ``params`` while the jumps stay as they are (m-by-p).
-        """
-        raise ValueError(
-            "Intervals under competing events need CoxPH or ConditionalLogit fits. For the risk "
-            "alone, give intervals=False."
-        )
-
-    def _window_degrees(self, windows: Intervals) -> tuple[Floats, Floats]:
-        """Return the sandwich variance of each window's ``log_hazard``, and its degrees of freedom."""
-        raise NotImplementedError
 
     def _risk_degrees(self, request: RiskRequest) -> Floats | float:
         """Return the degrees of freedom of each requested log cumulative hazard.
@@ -155,12 +65,6 @@ class SurvivalResults(Results):
         """Return the multiples of a standard error for each estimate and its two limits."""
         degrees = self._risk_degrees(request) if intervals else np.inf
         return np.array([[0.0], [-1.0], [1.0]]) * critical_value(check_alpha(alpha), degrees)
-
-    def _strata(self) -> Groups | None:
-        return self.baseline.strata
-
-    def _bic_size(self) -> int:
-        return self.facts["Events"]
 
     def baseline_cumulative_hazard(
         self, times: ArrayLike | None = None
@@ -286,7 +190,7 @@ class SurvivalResults(Results):
         newdata: Any,
         times: ArrayLike,
         start: float | Column | None = None,
-        competing: Any = None,
+        competing: Competing = None,
         *,
         alpha: float = 0.05,
         extend: bool = False,
@@ -344,7 +248,7 @@ class SurvivalResults(Results):
         newdata: Any,
         times: ArrayLike | None = None,
         start: float | None = None,
-        competing: Any = None,
+        competing: Competing = None,
         *,
         labels: Sequence[Any] | None = None,
         alpha: float = 0.05,
@@ -367,15 +271,15 @@ class SurvivalResults(Results):
         return risk_plot(risks, list(index if labels is None else labels), ax)
 
 
-def _competing_fits(competing: Any) -> list[SurvivalResults]:
-    fits: list[Any] = [getattr(fit, "_results", fit) for fit in as_list(competing)]
+def _competing_fits(competing: Competing) -> list[SurvivalResults]:
+    fits = [unwrapped(fit) for fit in as_list(competing)]
     for fit in fits:
         if not isinstance(fit, SurvivalResults):
             raise TypeError(
                 f"competing takes fitted survival models, one for each competing event; got "
                 f"{type(fit).__name__}."
             )
-    return fits
+    return cast(list[SurvivalResults], fits)
 
 
 def _check_size(profiles: int, times: int) -> None:

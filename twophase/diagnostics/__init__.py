@@ -1,0 +1,1 @@
+"""Checks of assumptions, and their report."""
