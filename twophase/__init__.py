@@ -53,6 +53,9 @@ from twophase.models.conditional_logit.results import ConditionalLogitResults
 from twophase.models.cox.episodes import split_follow_up
 from twophase.models.cox.model import CoxPH
 from twophase.models.cox.results import CoxPHResults
+from twophase.models.equations.function import EstimatingEquation
+from twophase.models.equations.regression import RegressionModel, RegressionResults
+from twophase.models.equations.results import EquationResults
 from twophase.models.glm.model import GLM
 from twophase.models.glm.results import GLMResults
 from twophase.models.marginalized.model import MarginalizedTransition
@@ -90,6 +93,8 @@ __all__ = [
     "DecisionCurve",
     "Design",
     "DesignComparison",
+    "EquationResults",
+    "EstimatingEquation",
     "Evaluation",
     "ExtrapolationWarning",
     "GLMResults",
@@ -110,6 +115,8 @@ __all__ = [
     "PublishedModel",
     "PullList",
     "ROCCurve",
+    "RegressionModel",
+    "RegressionResults",
     "ResidualExtremes",
     "ResponsePattern",
     "Results",

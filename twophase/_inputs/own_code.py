@@ -48,9 +48,11 @@ class OwnCode(Stored, tag="own code"):
     path: str
 
     @classmethod
-    def of(cls, name: str, value: Any) -> OwnCode:
-        """Describe a function or module."""
-        return cls(name, _path_of(value))
+    def of(cls, name: str | None, value: Any) -> OwnCode:
+        """Describe a function or module, by default under its own name."""
+        path = _path_of(value)
+        own = path.rpartition(".")[2]
+        return cls(name or (own if own.isidentifier() else "function"), path)
 
     def find(self) -> Any:
         """Return what has that name where the user is, or else that path."""

@@ -8,6 +8,8 @@ from types import FrameType
 
 from statsmodels.tools import sm_exceptions
 
+_INSIDE = ("twophase", "functools")  # the second runs cached properties
+
 
 class TwoPhaseWarning(UserWarning):
     """The base of every warning that twophase gives."""
@@ -68,7 +70,7 @@ def caller_frame() -> tuple[FrameType, int]:
     """Return the nearest calling frame outside this package, and how far above the caller it is."""
     frame, depth = inspect.currentframe(), -1
     assert frame is not None
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "twophase":
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _INSIDE:
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 

@@ -376,3 +376,8 @@ def check_design(design: object) -> None:
     """Refuse anything but a design or None."""
     if design is not None and not isinstance(design, Design):
         raise TypeError(f"design must be a twophase design or None; got {type(design).__name__}.")
+
+
+def allows_several_rows(design: Design | None, id: object) -> bool:
+    """Say whether a subject's repeated rows are meant, and are not the work of a bad merge."""
+    return not design.subjects.one_row_each if isinstance(design, Design) else id is not None

@@ -110,9 +110,14 @@ class Model(Stored, Estimator, LikelihoodModel, tag="model"):
         self._data_attr = ["endog", "exog", "_sample", "frame", "options", *self._data_names]
 
     @property
+    def column_formula(self) -> Formula:
+        """The formula that reads the model's columns."""
+        return self.require_formula().formula
+
+    @property
     def columns_used(self) -> list[Hashable]:
         """The frame's columns that the model's formulas, its arguments and its design's id name."""
-        names: list[Any] = [] if self.terms is None else [self.terms.formula]
+        names: list[Any] = [self.column_formula]
         names += [value for key, value in self.options.items() if key not in _SETTINGS]
         if self.design is not None:
             names.append(self.design.subjects.id_name)
@@ -159,7 +164,7 @@ class Model(Stored, Estimator, LikelihoodModel, tag="model"):
             raise ValueError("This needs a model that was made by from_formula.")
         return self.terms
 
-    def matrices_of(self, data: pd.DataFrame) -> dict[str, Floats]:
+    def matrices_of(self, data: pd.DataFrame) -> dict[str, Any]:
         """Return, by attribute, the matrices that other values in the same rows would give."""
         return {"exog": self.require_formula().covariates(Rows(data, self.sample.rows)).exog}
 

@@ -334,7 +334,7 @@ class Results(Fit, tag="fit"):
     def working_model(self) -> WorkingModel:
         """Return the fit's residuals, with what shows whose they are."""
         model, sample, residuals = self.model, self.model.sample, self._residuals()
-        names = [] if model.terms is None else model.terms.formula.required()
+        names = [] if model.frame is None else model.column_formula.required()
         is_binary = set(np.unique(model.endog)) <= {0, 1}
         return WorkingModel(
             residuals,
@@ -354,7 +354,8 @@ class Results(Fit, tag="fit"):
         """What the summary says of the data and the method."""
         model = self.model
         sample, design = model.sample, model.design
-        facts: dict[str, Any] = {"Outcome": model.outcome, "Design": "none (full cohort)"}
+        facts: dict[str, Any] = {"Outcome": model.outcome} if model.outcome else {}
+        facts["Design"] = "none (full cohort)"
         if design is not None:
             facts |= {"Design": design.description, "Cohort": design.cohort_size}
         facts["Subjects analysed"] = len(sample.present)

@@ -40,6 +40,10 @@ class CohortRows:
     rows: Rows
     subjects: Ints
 
+    def subjects_of(self, positions: Ints) -> Ints:
+        """Return the subjects of some of the frame's rows."""
+        return self.subjects[np.searchsorted(self.rows.positions, positions)]
+
     def fill(self, values: dict[str, Any]) -> pd.DataFrame:
         """Return the frame with other values of these rows in some columns."""
         data = self.rows.data.copy(deep=False)

@@ -18,12 +18,13 @@ from twophase.designs.adjusted.subject_reader import refuse_placeholder
 from twophase.designs.alignment import align_cohort
 from twophase.designs.base import Design
 from twophase.models.base import Model
+from twophase.models.equations.base import EquationModel
 from twophase.models.further_columns import read_formula_for, with_columns_of
 from twophase.models.results import Results
 from twophase.models.wrapper import ResultsWrapper
 from twophase.protocols.estimator import Solution
 from twophase.protocols.risk_model import unwrapped
-from twophase.raking.predictions import CohortRows, expected_model, predict
+from twophase.raking.predictions import CohortRows, Predicted, expected_model, predict, scenarios
 
 _SUBJECTS_PER_AUXILIARY = 20
 
@@ -41,7 +42,7 @@ def rake(
     Parameters
     ----------
     fit : results
-        A weighted fit by ``from_formula``, on a frame that holds the whole cohort.
+        A weighted fit by ``from_formula`` or ``EstimatingEquation``, on a frame that holds the whole cohort.
     impute : str or list of str
         For each expensive column, a formula that predicts it from variables known for everyone,
         such as ``"marker ~ surrogate + age + event"``. The regression is linear for a number, which
@@ -66,11 +67,15 @@ def rake(
     formulas = [read_formula_for(model, text) for text in texts]
     _check_formulas(model, formulas)
     _refuse_placeholders(model, formulas, cohort)
-    categories = {name for f in _own_formula(model).parsed.factors if (name := f.categorized)}
+    categories = {name for f in model.column_formula.parsed.factors if (name := f.categorized)}
     predictions = [predict(formula, cohort, categories) for formula in formulas]
     filled = cohort.fill({own.name: own.values for own in predictions})
-    working = expected_model(_on_everyone(model, cohort, filled), cohort, predictions)
-    auxiliaries, names = _auxiliaries(_solution_near(results, working), working, cohort)
+    working = _on_everyone(model, cohort, filled)
+    if isinstance(working, EquationModel):
+        auxiliaries, names = _expected_values(results, working, cohort, predictions)
+    else:
+        working = expected_model(working, cohort, predictions)
+        auxiliaries, names = _auxiliaries(_solution_near(results, working), working, cohort)
     label = "influence" + "".join(f", given {formula.text}" for formula in formulas)
     design = _calibrate(cohort.design, auxiliaries, names, label)
     start = None if results.withheld.any() else results.params
@@ -135,7 +140,7 @@ def _expensive(formulas: list[Formula]) -> list[str]:
 
 def _check_formulas(model: Model, formulas: list[Formula]) -> None:
     """Refuse what would let a measurement, known only in the sample, into the auxiliaries."""
-    own = _own_formula(model)
+    own = model.column_formula
     factors = own.parsed.factors
     special = [f for f in factors if f.is_call_of("strata") or f.is_call_of("offset")]
     covariates = set(own.columns_of(factors)) - set(own.columns_of(special))
@@ -157,7 +162,7 @@ def _check_formulas(model: Model, formulas: list[Formula]) -> None:
 
 def _refuse_placeholders(model: Model, formulas: list[Formula], cohort: CohortRows) -> None:
     """Refuse a column that is taken to be cheap, and holds a code such as 0 outside the sample."""
-    every = (_own_formula(model), *formulas)
+    every = (model.column_formula, *formulas)
     used = [name for formula in every for name in formula.columns]
     required = {name for formula in every for name in formula.required()}
     expensive = _expensive(formulas)
@@ -180,7 +185,7 @@ def _on_everyone(model: Model, cohort: CohortRows, filled: pd.DataFrame) -> Mode
     """Return the model as if everyone had been measured."""
     design, subjects = cohort.design, cohort.subjects
     rows = Rows(filled, cohort.rows.positions)
-    for name, lacking in _own_formula(model).missing(rows).items():
+    for name, lacking in model.column_formula.missing(rows).items():
         unknown = np.bincount(subjects, ~lacking) == 0
         if unknown.any():
             raise ValueError(
@@ -191,6 +196,20 @@ def _on_everyone(model: Model, cohort: CohortRows, filled: pd.DataFrame) -> Mode
     own_id = model.options.get("id")
     id = design.subjects.id_name if own_id is None and several else own_id
     return model.rebuild(filled, design=None, id=id)
+
+
+def _expected_values(
+    fit: Results, working: EquationModel, cohort: CohortRows, predictions: list[Predicted]
+) -> tuple[Floats, list[str]]:
+    """Return everyone's expected values of the equations, which span their influence values."""
+    with np.errstate(all="ignore"):
+        rows = sum(
+            chance[:, None] * working._replace(**working.matrices_of(data)).row_values(fit.params)
+            for data, chance in scenarios(working, cohort, predictions)
+        )
+    rows = np.nan_to_num(rows, posinf=0.0, neginf=0.0)  # any function of cheap values is valid
+    totals = group_sums(cohort.subjects_of(working.sample.rows), rows, cohort.design.cohort_size)
+    return totals.T, [f"equation of {name}" for name in working.param_names]
 
 
 def _solution_near(fit: Results, working: Model) -> Solution:
@@ -219,7 +238,7 @@ def _auxiliaries(
 ) -> tuple[Floats, list[str]]:
     """Return the q-by-N influence values of the cohort's model, and their names."""
     design, sample = cohort.design, working.sample
-    of_rows = cohort.subjects[np.searchsorted(cohort.rows.positions, sample.rows)]
+    of_rows = cohort.subjects_of(sample.rows)
     numbers: Ints = np.empty(sample.count, dtype=np.intp)
     numbers[sample.subjects] = of_rows
     finite = ~solution.diverging
@@ -229,7 +248,3 @@ def _auxiliaries(
     further = solution.auxiliaries()
     totals = [group_sums(of_rows, own, design.cohort_size) for own in further.values()]
     return np.vstack([values, *totals]), [*names, *further]
-
-
-def _own_formula(model: Model) -> Formula:
-    return model.require_formula().formula

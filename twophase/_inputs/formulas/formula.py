@@ -29,7 +29,7 @@ from twophase._inputs.formulas.functions import BUILT_IN
 from twophase._inputs.formulas.memory import OwnRows, Population, State
 from twophase._inputs.formulas.operators import truth
 from twophase._inputs.formulas.parsing import Parsed, parse
-from twophase._inputs.formulas.probes import FAILURES, same_values
+from twophase._inputs.formulas.probes import FAILURES, nearly_equal
 from twophase._inputs.formulas.syntax import needs_quoting
 from twophase._inputs.own_code import OwnCode, example_rows, is_own_code
 from twophase._inputs.rows import Rows
@@ -295,7 +295,7 @@ class Formula(Stored, tag="formula"):
                 )
             if names and check and check.values is not None:
                 values = trial._try(expression, check.rows, check.state)
-                if values is None or not same_values(values, check.values):
+                if values is None or not nearly_equal(values, check.values):
                     raise ValueError(
                         f"{some(names)} is not what this fit used: {expression.text} now gives "
                         "other values. Define it as it was, or fit the model again."

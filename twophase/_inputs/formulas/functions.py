@@ -76,7 +76,7 @@ def _as_character(x: Any) -> Any:
     return pd.Series(np.array([*map(str, groups.labels), None], dtype=object)[groups.codes])
 
 
-_MATHEMATICS = {
+_MATHEMATICS: dict[str, Any] = {
     **{own.__name__: own for own in (np.exp, np.expm1, np.exp2, np.log2, np.log10, np.log1p)},
     **{own.__name__: own for own in (np.sqrt, np.sign, np.floor, np.trunc)},
     "abs": np.abs,

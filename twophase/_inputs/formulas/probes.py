@@ -41,7 +41,7 @@ def depends_on_other_rows(run: Run, columns: Columns) -> bool:
         return False  # it does not give a value for each row
     for positions in _probes(columns):
         some = tried(run, _of_rows(columns, positions))
-        if some is not None and not same_values(some, every[positions]):
+        if some is not None and not nearly_equal(some, every[positions]):
             return True
     return False
 
@@ -51,7 +51,7 @@ def changes_with_weights(run: Run, columns: Columns) -> bool:
     size, before = _size(columns), _comparable(run(columns))
     for positions in _probes(columns):
         after = tried(run, _of_rows(columns, np.r_[np.arange(size), np.resize(positions, size)]))
-        if after is None or not same_values(after[: len(before)], before):
+        if after is None or not nearly_equal(after[: len(before)], before):
             return True
     return False
 
@@ -106,7 +106,7 @@ def _comparable(values: Any) -> np.ndarray:
     return np.atleast_1d(np.asarray(values))
 
 
-def same_values(one: np.ndarray, other: np.ndarray) -> bool:
+def nearly_equal(one: np.ndarray, other: np.ndarray) -> bool:
     """Say whether two results are equal up to rounding."""
     if one.shape != other.shape:
         return False

@@ -16,7 +16,7 @@ from twophase._numerics.arrays import Bools, Floats
 from twophase._support.messages import check_choice, counted
 from twophase.designs.base import Design
 from twophase.designs.population import population_of
-from twophase.designs.sample import Sample
+from twophase.designs.sample import Sample, allows_several_rows
 from twophase.models.arrays import ArrayInput
 from twophase.models.glm.data import GLMData
 from twophase.models.glm.family import GLMFamily
@@ -69,7 +69,7 @@ class GLM(GLMData, tag="GLM"):
     ) -> None:
         given = ArrayInput(endog, exog, design, id, offset=offset)
         sample, outcome = given.sample, given.columns["endog"]
-        if not (sample.one_row_each or _allows_several_rows(design, id)):
+        if not (sample.one_row_each or allows_several_rows(design, id)):
             raise ValueError(
                 f"id has {counted(len(sample.rows) - len(sample.present), 'repeated value')}, and "
                 "the design has one row a subject. Remove rows that a merge has doubled."
@@ -124,7 +124,7 @@ class GLM(GLMData, tag="GLM"):
         """
         formula = Formula.read(formula, data).about(population_of(data, design, id))
         kind = GLMFamily.read(family)
-        several_rows = _allows_several_rows(design, id)
+        several_rows = allows_several_rows(design, id)
         sample = Sample.select(data, design, id=id, subset=subset, several_rows=several_rows)
         sample, rows = sample.complete_rows(data, formula)
         outcome = formula.response(rows)
@@ -235,8 +235,3 @@ class GLM(GLMData, tag="GLM"):
         if self.design is not None:
             facts["Estimator"] = ESTIMATORS[self.estimator]
         return facts
-
-
-def _allows_several_rows(design: Design | None, id: object) -> bool:
-    """Say whether a subject's repeated rows are meant, and are not the work of a bad merge."""
-    return not design.subjects.one_row_each if isinstance(design, Design) else id is not None

@@ -1,0 +1,1 @@
+"""Estimators that users write: one function, or a class with a formula."""
