@@ -32,6 +32,7 @@ from twophase.designs.published_model import PublishedModel
 from twophase.designs.residual_extremes import ResidualExtremes
 from twophase.designs.response_pattern import ResponsePattern
 from twophase.designs.stratified import Stratified
+from twophase.diagnostics.diagnosis import Diagnosis
 from twophase.evaluation.added_value import AddedValue, added_value
 from twophase.evaluation.calibration import CalibrationCurve, calibration
 from twophase.evaluation.decision import DecisionCurve, decision_curve
@@ -93,6 +94,7 @@ __all__ = [
     "DecisionCurve",
     "Design",
     "DesignComparison",
+    "Diagnosis",
     "EquationResults",
     "EstimatingEquation",
     "Evaluation",

@@ -39,7 +39,9 @@ DESIGNS = {
 }
 STEPS = {
     "c": lambda design, data: design.calibrate(AUXILIARIES, data),
-    "s": lambda design, data: design.adjust_for_nonresponse(data, "worked"),
+    "s": lambda design, data: design.adjust_for_nonresponse(
+        data, "worked", strata=None if design.outcome_names else "event"
+    ),
     "m": lambda design, data: design.adjust_for_nonresponse(data, "worked", model="~ event + age"),
 }
 
@@ -273,16 +275,16 @@ def test_nonresponse_errors(wilms):
 
 def test_a_design_that_does_not_know_the_outcome(wilms):
     for design in (tp.Stratified.draw(wilms, 900, rng=1), tp.Bernoulli.draw(wilms, 0.3, rng=1)):
-        with pytest.raises(ValueError, match="does not tell cases from the others"):
+        with pytest.raises(ValueError, match="does not know the outcome"):
             design.adjust_for_nonresponse(wilms, "worked")
         alike = design.adjust_for_nonresponse(wilms, "worked", strata=[])
         assert "completely at random" in alike.notes[0]
         assert_allclose(alike.sample_weights, design.weights.sum() / alike.sample_size)
     by_study = tp.Stratified.draw(wilms, 900, "study", rng=1)
-    with pytest.raises(ValueError, match="failure depends on 'event'"):
-        by_study.adjust_for_nonresponse(wilms, "worked")
-    by_chance = by_study.adjust_for_nonresponse(wilms, wilms["id"] % 9 > 0)
-    assert "leaves out the outcome" in by_chance.notes[0]
+    for worked in ("worked", wilms["id"] % 9 > 0):
+        with pytest.raises(ValueError, match="does not know the outcome"):
+            by_study.adjust_for_nonresponse(wilms, worked)
+    assert by_study.adjust_for_nonresponse(wilms, wilms["id"] > 0).sample_size == 900
 
 
 @pytest.mark.parametrize("step", ["c", "s"])

@@ -37,6 +37,27 @@ def test_bootstrap_arguments_need_a_bootstrap(name):
             model.fit(**{keyword: value})
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("imputed")])
+def test_statsmodels_arguments_and_attributes(name):
+    fit = fitted(name, "default")
+    for again in (
+        fit.model.fit(fit.params),
+        fit.model.fit(start_params=fit.params.to_numpy(), method="bfgs", disp=0, full_output=True),
+    ):
+        assert ((again.params - fit.params).abs() < 0.01 * fit.bse).all()
+        assert again.mle_retvals["converged"]
+    assert again.mle_settings["optimizer"] == "newton"
+    assert (fit.model.df_resid, fit.model.df_model) == (fit.df_resid, fit.df_model)
+    with pytest.raises(ValueError, match="method"):
+        fit.model.fit(method="guess")
+
+
+def test_the_sandwich_has_statsmodels_name_too():
+    model = tp.GLM.from_formula("event ~ x + z", cohort(), family="binomial")
+    peer = smf.logit("event ~ x + z", cohort()).fit(cov_type="HC0", disp=0)
+    assert_allclose(model.fit(cov_type="HC0").bse, peer.bse, rtol=1e-6)
+
+
 def test_the_limits_say_their_scale(fit):
     limits, columns = fit.conf_int(0.1).to_numpy(), ["[0.05", "0.95]"]
     if fit.ratio_name:

@@ -115,7 +115,7 @@ def test_risks_from_labelled_sets_need_the_strata_that_absorb_a_term():
     declared = tp.ConditionalLogit.from_formula("case ~ x * sex + strata(sex)", sets, **options)
     risks = [own.absolute_risk(sets[:5], 1)["risk"] for own in (whole, declared.fit())]
     assert_allclose(*risks)
-    with pytest.warns(tp.WeightWarning), pytest.raises(ValueError, match=r"Add strata\(\)"):
+    with pytest.raises(ValueError, match=r"Add strata\(\)"):
         tp.ConditionalLogit.from_formula("case ~ x * sex", sets, **options).fit().absolute_risk(
             sets, 1
         )

@@ -48,19 +48,34 @@ DESIGNS = {
     "counter-matched": lambda d: tp.NestedCaseControl.draw(
         d, "time", "event", counter_match="high", rng=1
     ),
-    "goodness of fit": lambda d: tp.GoodnessOfFit.draw(
+    "goodness of fit": lambda d: tp.GoodnessOfFit.draw(d, "event", working(d), "time", rng=1),
+    "extremes": lambda d: tp.ResidualExtremes.draw(d, working(d), 900, rng=1),
+}
+FROM_COLUMNS = {
+    "risks": lambda d: tp.GoodnessOfFit.draw(
         d, "event", -np.expm1(working(d).resid_martingale - d["event"]), "time", rng=1
     ),
-    "extremes": lambda d: tp.ResidualExtremes.draw(d, working(d).resid_martingale, 900, rng=1),
+    "residuals": lambda d: tp.ResidualExtremes.draw(d, working(d).resid_martingale, 900, rng=1),
 }
 
 
 @pytest.mark.parametrize("kind", ["cox", "logistic"])
 @pytest.mark.parametrize("name", DESIGNS)
 def test_every_design(name, kind):
-    # The logistic model cannot recover a Cox model's risk score, so its variable is named.
-    impute = "x ~ w" if kind == "logistic" and name in ("extremes", "goodness of fit") else "x ~ 1"
-    assert_agrees(kind, "x + z", cohort(), DESIGNS[name](cohort()), impute)
+    assert_agrees(kind, "x + z", cohort(), DESIGNS[name](cohort()))
+
+
+@pytest.mark.parametrize("name", FROM_COLUMNS)
+def test_the_variables_behind_a_column_are_asked_for(name):
+    design = FROM_COLUMNS[name](cohort())
+    with pytest.raises(ValueError, match="Name those variables in impute="):
+        imputing("cox", "x + z", cohort(), design, "x ~ 1")
+    assert_agrees("cox", "x + z", cohort(), design, "x ~ w")
+    with pytest.raises(ValueError, match="check_selection=False"):
+        imputing("logistic", "x + z", cohort(), design, "x ~ w")
+    model = imputing("logistic", "x + z", cohort(), design, "x ~ w", check_selection=False)
+    fit, full = model.fit(6, rng=1, progress=False), complete("logistic", "x + z", cohort()).fit()
+    assert ((fit.params - full.params).abs() < 3 * fit.bse).all()
 
 
 def test_extreme_residuals_of_a_linear_model():

@@ -170,9 +170,11 @@ def test_matching_that_was_left_out_of_a_declaration_is_reported(rules, message)
     data = cohort(2000).query("time > 1")
     data["born"] = pd.Timestamp("1950-01-01") + pd.to_timedelta(data["bmi"], "D")
     drawn = draw(data, **rules)
-    with pytest.warns(tp.WeightWarning, match=message):
-        design = declare(data, sets=drawn.sets)
-    assert "badly biased" in " ".join(design.notes)
+    design = declare(data, sets=drawn.sets)
+    assert any(message in concern for concern in design.diagnose(data).concerns)
+    [column] = rules["caliper"] if "caliper" in rules else rules.values()
+    with pytest.warns(tp.WeightWarning, match=f"in {column!r}.*badly biased"):
+        tp.CoxPH.from_formula(f"Surv(entry, time, event) ~ x + {column}", data, design).fit()
     # Columns that came from the draw or from the laboratory raise no alarm.
     batches = drawn.sets.groupby("id")["set"].first() // 10
     after = data.assign(
@@ -183,7 +185,11 @@ def test_matching_that_was_left_out_of_a_declaration_is_reported(rules, message)
         batch=data["id"].map(batches).fillna(-1),
         label=data["id"].astype(str),
     )
-    assert "badly biased" not in " ".join(declare(after, sets=drawn.sets, **rules).notes)
+    assert (
+        not declare(after, sets=drawn.sets, **rules)
+        .diagnose(after)
+        .to_frame()["concern"]["matching"]
+    )
 
 
 @quietly
@@ -192,8 +198,11 @@ def test_numbers_at_risk_from_several_strata_are_reported(entry):
     data = cohort(1000)
     sets = draw(data, entry=entry, match="site").sets.merge(data)
     options = {"groups": "set", "time": "set_time", "at_risk": "at_risk"}
+    fit = conditional("case ~ x", sets, **options).fit()
+    assert "at_risk jumps" in str(fit.summary())
+    assert "once for each stratum" in fit.diagnose().concerns[0]
     with pytest.warns(tp.WeightWarning, match="once for each stratum"):
-        conditional("case ~ x", sets, **options).fit()
+        fit.absolute_risk(sets[:1], 3, start=1)
     assert "at_risk" not in str(
         conditional("case ~ x + strata(site)", sets, **options).fit().summary()
     )

@@ -148,7 +148,8 @@ def test_wilms_sampled_by_local_histology_agrees_with_the_cohort(wilms, kind):
         ),
         "goodness of fit": lambda: tp.GoodnessOfFit.draw(wilms, "event", working, "time", rng=1),
     }[kind]()
-    fit = tp.SieveCoxPH.from_formula(WILMS, wilms, design, expensive="unfavorable").fit()
+    options = {"auxiliary": "local_unfavorable"} if kind == "residuals" else {}
+    fit = tp.SieveCoxPH.from_formula(WILMS, wilms, design, expensive="unfavorable", **options).fit()
     assert_allclose(fit.params, tp.CoxPH.from_formula(WILMS, wilms).fit().params, atol=0.15)
     text = " ".join(str(fit.summary()).split())
     assert "Censoring is assumed independent of unfavorable" in text
@@ -194,21 +195,20 @@ def test_tails_of_a_continuous_outcome_are_not_conditioned_on():
 
 
 @pytest.mark.parametrize(("outcome", "family"), [("y", "gaussian"), ("case", "binomial")])
-def test_a_working_predictor_is_recovered_from_its_residuals(outcome, family):
+def test_the_variables_behind_a_column_of_residuals_are_asked_for(outcome, family):
     data = cohorts.cohort(2, 1, size=1500).assign(proxy=lambda d: d["x"] + np.sin(d["id"]))
     working = tp.GLM.from_formula(f"{outcome} ~ z1 + proxy", data, family=family).fit()
-    fits = [
-        tp.SieveGLM.from_formula(
-            f"{outcome} ~ x + z1",
-            data,
-            tp.ResidualExtremes.draw(data, residual, 300, bands=1, rng=1),
-            expensive="x",
-            family=family,
-        ).fit()
-        for residual in (working, working.resid_response)
-    ]
-    assert fits[1].facts["Sieve"] == "default, given z1, working risk"
-    assert_allclose(fits[0].params, fits[1].params, rtol=1e-5)
+
+    def fit(residual, **options):
+        design = tp.ResidualExtremes.draw(data, residual, 300, bands=1, rng=1)
+        options |= {"expensive": "x", "family": family}
+        return tp.SieveGLM.from_formula(f"{outcome} ~ x + z1", data, design, **options).fit()
+
+    with pytest.raises(ValueError, match="Name those variables in auxiliary="):
+        fit(working.resid_response)
+    declared = fit(working.resid_response, auxiliary="proxy")
+    # The two sieves are of different variables that span the same space.
+    assert ((declared.params - fit(working).params).abs() < 0.01 * declared.bse).all()
 
 
 def test_entry_and_strata_are_conditions_and_independent_removes_them():
@@ -296,15 +296,18 @@ def test_a_continuous_selection_variable_is_not_taken_for_bands():
     assert model.sieve_name == "default, given z1, z3"
 
 
-def test_an_auxiliary_that_affects_the_outcome_is_refused():
+def test_an_auxiliary_that_affects_the_outcome_is_reported():
     data = cohorts.cohort(1, 6, size=2000)
     design = tp.Stratified.draw(data, 300, rng=1)
     model = tp.SieveGLM.from_formula("y ~ x + z2", data, design, expensive="x", auxiliary="z1")
-    with pytest.raises(ValueError, match=r"model lacks \(z1;"):
-        model.fit()
+    with pytest.warns(tp.SieveWarning, match=r"model lacks \(z1;"):
+        fit = model.fit()
+    weighted = tp.GLM.from_formula("y ~ x + z2", data, design).fit().params["x"]
+    assert any(f"gives x {weighted:.4g}" in note for note in fit.notes)
+    assert "model lacks" in fit.diagnose().concerns[0]
 
 
-def test_a_missing_curve_is_refused_only_where_it_misleads_the_sieve():
+def test_a_missing_curve_warns_only_where_it_misleads_the_sieve():
     data = cohorts.cohort(1, 1, marker="curved", size=3000)
     data["y"] += 0.4 * data["z1"] ** 2
     few, most = (tp.Stratified.draw(data, size, rng=1) for size in (300, 2950))
@@ -317,7 +320,7 @@ def test_a_missing_curve_is_refused_only_where_it_misleads_the_sieve():
     full = tp.GLM.from_formula("y ~ x + z1", data).fit().params["x"]
     unchecked = fit("x + z1", few, sieve="bs(z1, df=6)")
     assert unchecked.params["x"] - full > 3 * unchecked.bse["x"]
-    with pytest.raises(ValueError, match=r"model lacks \(.*curve.* z1"):
+    with pytest.warns(tp.SieveWarning, match=r"model lacks \(.*curve.* z1"):
         fit("x + z1", few)
     mended = fit("x + z1 + I(z1**2)", few)
     assert abs(mended.params["x"] - 0.5) < 3 * mended.bse["x"]

@@ -101,7 +101,7 @@ def test_glm_coverage(outcome, kind):
 
 @pytest.mark.parametrize("strata", [1, 6])
 def test_wilms_with_a_simulated_marker(strata):
-    """The real outcome is U-shaped in age, which the model ignores, so some fits are refused.
+    """The real outcome is U-shaped in age, which the model ignores.
 
     A marker of prevalence 0.2 is drawn given the outcome, with a log odds ratio of 0.5.
     """
@@ -122,7 +122,7 @@ def test_wilms_with_a_simulated_marker(strata):
         ).fit()
         return pd.DataFrame({"estimate": fit.params, "se": fit.bse}).loc[["marker"]]
 
-    judge(f"Wilms, {strata} strata", make, analysis, {"marker": 0.5}, refused=0.05)
+    judge(f"Wilms, {strata} strata", make, analysis, {"marker": 0.5})
 
 
 @pytest.mark.parametrize(
@@ -159,5 +159,5 @@ def test_wilms_sampled_by_local_histology():
     table = tp.simulate(lambda rng: wilms, analyses, None, 200, rng=1, progress=False).to_frame()
     table = table.set_index(["analysis", "term"])[["failed", "mean", "sd"]]
     print(f"\n{table.round(3)}")
-    assert table["failed"].max() <= 10
+    assert table["failed"].max() == 0
     assert table.loc[("sieve", "all within 0.15"), "mean"] >= 0.9

@@ -133,6 +133,7 @@ _DEFAULTS: State = {
     "df": np.inf,
     "failed_aliquots": 0,
     "future_cases": True,
+    "is_declared": False,  # its notes have what a scan of every column found
     "other_aliquots": None,
     "own_sandwich": False,
     "r_style": False,

@@ -106,7 +106,9 @@ RECORDS: dict[str, Fields] = {
         control_sets: ints[m]?; shortfall: ints[P]|int"""
     ),
     "nested design": _fields(
-        "risk_sets: risk sets; random_cases: bool; hazards: floats[N]; outright: floats[N]", _DESIGN
+        """risk_sets: risk sets; random_cases: bool; hazards: floats[N]; outright: floats[N];
+        is_declared: bool""",
+        _DESIGN,
     ),
     "smoothed nested design": _fields(
         "source: nested design; modelled: ints[m]; basis: floats[q,m]; coefficients: floats[q]",

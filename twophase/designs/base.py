@@ -12,17 +12,22 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from twophase._inputs.columns import Column, Columns
+from twophase._inputs.columns import Column, Columns, as_list
 from twophase._inputs.not_a_column import NotAColumn
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.degrees import column_degrees
 from twophase._storage.files import load_json, to_json, write_atomically
 from twophase._storage.stored import Stored
+from twophase._support.messages import refuse_unused
 from twophase._support.parallel import Seed
 from twophase._support.report import Contents, Report
 from twophase.designs.cohort import Cohort
 from twophase.designs.influence import per_sampled_subject
 from twophase.designs.reach import Analysis, Reach
+from twophase.diagnostics.balance import as_scores, compare_columns, two_sided
+from twophase.diagnostics.diagnosis import Diagnosis
+from twophase.diagnostics.findings import Finding
 from twophase.protocols.estimator import Replicate
 from twophase.protocols.selection import WORKING_RISK, Selection
 
@@ -315,7 +320,7 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
             Whether a sampled subject has a result, as in ``data["marker"].notna()``.
         strata : str, Series or list of them, optional
             The groups within which assays fail at random; include the outcome. The default is the
-            design's own cells, or else its case status, or else its common sampling probabilities.
+            design's own cells, if it was drawn on an outcome that it knows. Any other must be told.
         model : str, optional
             In place of ``strata``, a logistic model for having a result: ``"~ event + storage"``.
         """
@@ -392,6 +397,90 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
     def _own_tables(self) -> list[pd.DataFrame]:
         """Return the summary's tables."""
         return []
+
+    def diagnose(
+        self, data: pd.DataFrame | None = None, columns: Columns | None = None
+    ) -> Diagnosis:
+        """Check the design against the data, for what its declaration may have left out.
+
+        Parameters
+        ----------
+        data : DataFrame, optional
+            The cohort. Without it, only the weights are described.
+        columns : str or list of str, optional
+            The columns to check; by default all. Those with gaps are passed over.
+
+        Returns
+        -------
+        Diagnosis
+            Whether the weighted sample is like the cohort, whether matched sets are closer than
+            their declared matching explains, and whether assays failed at random.
+
+        Examples
+        --------
+        >>> cohort = tp.datasets.wilms()
+        >>> design = tp.CaseCohort(cohort, "event", "subcohort", id="id")
+        >>> list(design.diagnose(cohort).to_frame().index)
+        ['weights', 'balance']
+        """
+        findings = [self._check_weights()]
+        if data is None:
+            refuse_unused("data=", columns=columns)
+        else:
+            findings += self.check_columns(data, None if columns is None else as_list(columns))
+        return Diagnosis(
+            f"Checks of the design: {self.description}", findings, [], list(self.notes)
+        )
+
+    def _check_weights(self) -> Finding:
+        if not self.has_weights:
+            return Finding("weights", f"There are no valid weights; use {self.valid_estimators}.")
+        weights = self.sample_weights
+        return Finding(
+            "weights",
+            f"The weights sum to {weights.sum():,.0f} for a cohort of {self.cohort_size:,}. The "
+            f"largest is {weights.max() / weights.sum():.1%} of that, and the effective sample "
+            f"size is {self.effective_sample_size:,.0f}.",
+        )
+
+    def check_columns(self, data: pd.DataFrame, specs: list[Column] | None) -> list[Finding]:
+        """Return what some columns, or all but the id and the flags of the draw, say of the design."""
+        if specs is None:
+            flags = [name for name, own in self.cohort.recorded.items() if own[0] == "indicator"]
+            specs = list(data.columns.drop_duplicates(keep=False).difference(flags, sort=False))
+            specs = [name for name in specs if name != self.subjects.id_name]
+        values = self.cohort.by_subject(data, self.is_sampled, specs)
+        return [*self._check_balance(values), *self._check_own_rules(values)]
+
+    def _check_own_rules(self, values: pd.DataFrame) -> list[Finding]:
+        """Return the checks that are this kind of design's own, given a row for each subject."""
+        return []
+
+    def report_columns(self, data: pd.DataFrame, names: list[str]) -> list[str]:
+        """Warn if an analysis's own columns show that the design was declared wrongly."""
+        return []
+
+    def _check_balance(self, values: pd.DataFrame) -> list[Finding]:
+        if not self.has_weights or len(self.subjects) < self.cohort_size:
+            return []
+        weights, reached = self.sample_weights, self.inclusion != 0
+
+        def pvalues(scores: Floats) -> Floats:
+            means = weights @ scores[self.sample] / weights.sum()
+            influence = (scores[self.sample] - means) / weights.sum()
+            variances = np.einsum("ij,ij->j", influence, self.phase_two(influence))
+            degrees = column_degrees(influence * weights[:, None])
+            return two_sided(means - scores[reached].mean(axis=0), variances, degrees)
+
+        fraction = self.effective_sample_size / self.cohort_size
+        return compare_columns(
+            "balance",
+            {name: as_scores(column, fraction) for name, column in values.items()},
+            pvalues,
+            "The weighted sample differs from the cohort in {}. If that was known before the draw, "
+            "selection may have used it: declare it, or check the probabilities.",
+            "The weighted sample is like the cohort in {}.",
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the design as JSON, for ``load_design``. The file holds ids and design variables."""

@@ -23,7 +23,7 @@ from twophase._inputs.columns import (
 )
 from twophase._inputs.subjects import Subjects, column_name, retyped_ids
 from twophase._inputs.times import as_times
-from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
 
@@ -93,6 +93,14 @@ class Cohort(Stored, tag="cohort"):
                         f"update in a new one.{advice}"
                     )
         return found, numbers
+
+    def by_subject(self, data: pd.DataFrame, required: Bools, specs: list[Column]) -> pd.DataFrame:
+        """Return columns with the first row of each subject, and gaps for those whom the data lacks."""
+        found, numbers = self.locate(data, required)
+        firsts = group_representatives(found.codes, len(found))
+        columns = (found.column(data, spec, "columns").take(firsts) for spec in specs)
+        values = pd.DataFrame({own.name: own.array for own in columns}, numbers)
+        return values[~values.index.duplicated()].reindex(range(len(self.subjects)))
 
     def refuse_draw_flag(self, names: Iterable[Hashable]) -> None:
         """Refuse to analyse a column that the design read as the flag of who was drawn."""

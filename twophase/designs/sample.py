@@ -180,6 +180,8 @@ class Sample(Stored, tag="sample"):
             self.design.cohort.refuse_draw_flag(required)
         rows = Rows(data, self.rows)
         sample, kept = self.complete(formula.missing(rows))
+        if self.design is not None and (notes := self.design.report_columns(data, required)):
+            sample = replace(sample, notes=[*sample.notes, *notes])
         return sample._report_hidden_failures(data, required), rows.keep(kept)
 
     def _report_hidden_failures(self, data: pd.DataFrame, required: list[str]) -> Sample:

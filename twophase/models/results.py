@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -10,15 +11,16 @@ import pandas as pd
 from scipy import stats
 from statsmodels.base.wrapper import populate_wrapper
 
-from twophase._inputs.columns import Groups, check_frame, get_column
+from twophase._inputs.columns import Groups, check_frame, get_column, has_column
 from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.degrees import Degrees
-from twophase._support.messages import check_alpha, counted
+from twophase._support.messages import check_alpha, counted, some
 from twophase._support.report import Contents, FrameReport, Report
-from twophase._support.warnings import InfluenceWarning
+from twophase._support.warnings import InfluenceWarning, TwoPhaseWarning
 from twophase.designs.base import Design
+from twophase.diagnostics.diagnosis import Diagnosis
 from twophase.diagnostics.findings import Finding
 from twophase.models.base import Bootstrap, Model
 from twophase.models.far_rows import check_far_rows
@@ -133,6 +135,43 @@ class Results(Fit, tag="fit"):
     def _far_rows(self) -> Finding:
         is_ratio = ~self.withheld & (self.ratio_name is not None)
         return check_far_rows(self.model, np.where(is_ratio, self.params, 0.0))
+
+    def diagnose(self) -> Diagnosis:
+        """Check the fit's assumptions, and its design's, on the columns that it uses.
+
+        Returns
+        -------
+        Diagnosis
+            Convergence, separation and far rows; the model's own checks, such as proportional
+            hazards; and those of ``design.diagnose``.
+
+        Examples
+        --------
+        >>> fit = tp.CoxPH.from_formula("Surv(time, event) ~ age", tp.datasets.wilms()).fit()
+        >>> list(fit.diagnose().to_frame().index)
+        ['convergence', 'separation', 'far rows', 'proportional hazards']
+        """
+        model, design = self.model, self.model.design
+        infinite = [model.param_names[i] for i in np.flatnonzero(self.withheld)]
+        finite = (
+            f"No finite estimate: {some(infinite)}." if infinite else "All estimates are finite."
+        )
+        findings = [
+            Finding("convergence", self.describe_search(), not self.converged),
+            Finding("separation", finite, bool(infinite)),
+            self._far_rows(),
+        ]
+        with warnings.catch_warnings(action="ignore", category=TwoPhaseWarning):
+            own, tables = self._own_checks()
+        findings += own
+        if design is not None and model.frame is not None:
+            names = [name for name in model.column_formula.columns if has_column(model.frame, name)]
+            findings += design.check_columns(model.frame, [*names])
+        return Diagnosis(f"Checks of the fit: {model.title}", findings, tables, list(self.notes))
+
+    def _own_checks(self) -> tuple[list[Finding], list[pd.DataFrame]]:
+        """Return this model's own findings, and any tables behind them."""
+        return [], []
 
     @cached_property
     def solution(self) -> Solution:

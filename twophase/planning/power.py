@@ -7,7 +7,8 @@ independent of e, the statistic is normal with the mean effect * a and the SD |1
 
 A small sample also biases the estimate away from 0 by a few percent, which adds as much as 0.04 to
 the power. That is too little to see in the estimates themselves, but it shows in what is left of them
-after their first-order error.
+after their first-order error. It is taken as proportional to the effect up to the one simulated, and
+as constant beyond, so that its noise is never magnified.
 """
 
 from __future__ import annotations
@@ -23,7 +24,6 @@ from twophase._numerics.arrays import Floats
 from twophase.planning.performance import Figure
 
 _FEWEST_FOR_SLOPE = 8
-_USUAL_BIAS = 0.05  # as a share of the effect; a measured bias is shrunk to 0 on this scale
 _JACKKNIFE_GROUPS = 50
 _FURTHEST = 50.0  # standard errors, beyond which no detectable effect is sought
 
@@ -36,6 +36,8 @@ class PowerCurve:
     slope: float  # b
     critical: Floats
     analysed: float  # the share that succeeded: a study that cannot be analysed detects nothing
+    effect: float
+    bias: float  # at that effect, in standard errors
 
     @classmethod
     def of(cls, readings: Floats, effect: float) -> Self:
@@ -45,21 +47,25 @@ class PowerCurve:
         first-order difference between the two estimates. The last is NaN where it is unknown.
         """
         estimate, se, lower, upper, full, linear = readings[~np.isnan(readings[:, 0])].T
-        precisions, slope = 1 / se, 0.0
+        precisions, slope, bias = 1 / se, 0.0, 0.0
         errors = (estimate - effect) / se
         if len(se) >= _FEWEST_FOR_SLOPE and np.ptp(errors) > 0:
             errors -= errors.mean()
             # A surrogate fixes part of e in one cohort, but over cohorts its variance is still 1.
             slope = float(errors @ precisions / max(errors @ errors, len(se) - 1))
             precisions -= slope * errors
-            precisions *= 1 + _relative_bias((estimate - full) / se, linear, effect / se.mean())
-        return cls(precisions, slope, (upper - lower) / (2 * se), len(se) / len(readings))
+            bias = _standardized_bias((estimate - full) / se, linear)
+        return cls(
+            precisions, slope, (upper - lower) / (2 * se), len(se) / len(readings), effect, bias
+        )
 
     def __call__(self, effect: float) -> float:
         """Return the chance that the interval excludes 0."""
         if not self.analysed:
             return 0.0
         means, sd = effect * self.precisions, abs(1 + effect * self.slope)
+        if self.effect:
+            means = means + self.bias * np.clip(effect / self.effect, -1, 1)
         chances = ndtr((means - self.critical) / sd) + ndtr((-means - self.critical) / sd)
         return self.analysed * float(chances.mean())
 
@@ -74,17 +80,18 @@ class PowerCurve:
         return float(abs(share * furthest))
 
 
-def _relative_bias(errors: Floats, linear: Floats, signal: float) -> float:
-    """Return the mean standardized error over ``signal``, using that ``linear`` has a mean of 0."""
+def _standardized_bias(errors: Floats, linear: Floats) -> float:
+    """Return the mean standardized error, using that ``linear`` has a mean of 0.
+
+    It is shrunk by the share of its square that its own Monte Carlo variance accounts for.
+    """
     known = ~np.isnan(errors + linear)
     errors, linear, count = errors[known], linear[known], known.sum()
     if count < _FEWEST_FOR_SLOPE or not np.ptp(linear) > 0:
         return 0.0
     left = errors - linear * np.cov(errors, linear)[0, 1] / linear.var(ddof=1)
-    prior = _USUAL_BIAS**2 * signal
-    return (
-        float(prior * left.mean() / (prior * signal + left.var(ddof=2) / count)) if signal else 0.0
-    )
+    mean, noise = float(left.mean()), float(left.var(ddof=2) / count)
+    return mean - noise / mean if mean**2 > noise else 0.0
 
 
 def wald_power(readings: Floats, effect: float) -> Figure:

@@ -12,6 +12,7 @@ import pandas as pd
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase.designs.base import Design
 from twophase.designs.reach import Reach
+from twophase.diagnostics.findings import Finding
 from twophase.protocols.estimator import Replicate
 from twophase.protocols.selection import Selection
 
@@ -88,3 +89,13 @@ class AdjustedDesign(Design):
 
     def _own_tables(self) -> list[pd.DataFrame]:
         return self.parent._own_tables()
+
+    def _check_balance(self, values: pd.DataFrame) -> list[Finding]:
+        return self.parent._check_balance(values)  # the draw is what may be declared wrongly
+
+    def _check_own_rules(self, values: pd.DataFrame) -> list[Finding]:
+        return self.parent._check_own_rules(values)
+
+    def report_columns(self, data: pd.DataFrame, names: list[str]) -> list[str]:
+        """Warn as the parent does."""
+        return self.parent.report_columns(data, names)

@@ -27,11 +27,10 @@ from twophase.designs.adjusted.base import AdjustedDesign
 from twophase.designs.adjusted.response import NO_CHANCE, ResponseModel, ResponseStrata
 from twophase.designs.adjusted.subject_reader import SubjectReader
 from twophase.designs.base import ADJUSTMENTS, Design
-from twophase.designs.cells import split_by_case
+from twophase.diagnostics.balance import as_scores, compare_columns, two_sided
+from twophase.diagnostics.findings import Finding
 
 _SLIM_CHANCE = 0.05
-_CLEAR_ASSOCIATION = 10.8  # a chi-squared statistic with p = 0.001
-_COMMON = 0.1  # the share of the sample that makes one sampling probability a stratum
 
 
 class NonresponseAdjusted(AdjustedDesign, tag="nonresponse design"):
@@ -59,11 +58,8 @@ class NonresponseAdjusted(AdjustedDesign, tag="nonresponse design"):
             self.given = ", ".join(specs)
         else:
             if strata is None:
-                everyone = _default_strata(parent)
+                everyone = _default_strata(parent, seen)
                 groups = everyone.take(parent.sample)
-                _refuse_one_stratum(parent, groups, seen)
-                if not parent.outcome_names:
-                    _refuse_unequal_failure(reader, groups, seen)
             else:
                 groups = cross([reader.labels(spec, "strata") for spec in specs], len(seen))
             _refuse_thin_strata(groups, seen)
@@ -76,17 +72,15 @@ class NonresponseAdjusted(AdjustedDesign, tag="nonresponse design"):
         is_observed[parent.sample] = seen
         super().__init__(parent, is_observed, parent.inclusion * chances)
         self.selected_on = _known_for_everyone(parent, data, specs) | self.selected_on
-        self._add_notes(reader, by_default=strata is None and model is None)
+        self._add_notes(reader)
 
-    def _add_notes(self, reader: SubjectReader, by_default: bool) -> None:
+    def _add_notes(self, reader: SubjectReader) -> None:
         failed, sampled = self.parent.sample_size - self.sample_size, self.parent.sample_size
         if failed:
             how = f"at random, given {self.given}" if self.given else "completely at random"
-            unsure = by_default and not self.outcome_names
-            advice = " If that leaves out the outcome, give strata= with it." * unsure
             self.notes.append(
                 f"{failed:,} of {sampled:,} sampled subjects have no result. They are assumed to "
-                f"be missing {how}.{advice}"
+                f"be missing {how}."
             )
         slim = self.response.chances < _SLIM_CHANCE
         if slim.any():
@@ -122,6 +116,31 @@ class NonresponseAdjusted(AdjustedDesign, tag="nonresponse design"):
 
     def _adjust(self, multiplicity: Floats, weights: Floats) -> Floats:
         return self.response.reweight(multiplicity[self.parent.sample], weights)
+
+    def _check_own_rules(self, values: pd.DataFrame) -> list[Finding]:
+        response = self.response
+        residuals, count = response.observed - response.chances, len(response.observed)
+
+        def pvalues(scores: Floats) -> Floats:
+            new = response.unexplained(scores) / count
+            return two_sided(residuals @ new, response.chances * (1 - response.chances) @ new**2)
+
+        selected, share = values.take(self.parent.sample), response.observed.mean()
+        scores = {name: as_scores(own, min(share, 1 - share)) for name, own in selected.items()}
+        # A column with one value for everyone who has a result is a record of the failures.
+        scores = {
+            name: own
+            for name, own in scores.items()
+            if np.ptp(own[response.observed], axis=0).any()
+        }
+        return super()._check_own_rules(values) + compare_columns(
+            "failed assays",
+            scores,
+            pvalues,
+            "Beyond what the adjustment allows for, failure depends on {}. Add that to strata= or "
+            "model= if it is related to the outcome or the marker.",
+            "Failure shows no further dependence on {}.",
+        )
 
     @property
     def description(self) -> str:
@@ -168,58 +187,19 @@ def _read_observed(reader: SubjectReader, observed: Column) -> Bools:
     return seen
 
 
-def _default_strata(design: Design) -> Groups:
-    """Return the design's cells; failing those, case status, or the common sampling probabilities."""
-    drawn = design.unadjusted
-    cells, is_case = drawn.selection.cells, drawn.selection.is_case
-    if cells is not None:
-        return cells
-    if is_case is not None:
-        return split_by_case(Groups.single(len(is_case)), is_case, drawn.outcome_names[-1])
-    values, counts = np.unique(drawn.inclusion[drawn.sample], return_counts=True)
-    common = values[counts >= _COMMON * drawn.sample_size]
-    if not len(common):
+def _default_strata(design: Design, seen: Bools) -> Groups:
+    """Return the design's cells, if it knows that they part the outcomes."""
+    selection = design.selection
+    if selection.cells is not None and selection.outcome_names:
+        return selection.cells
+    if not seen.all():
         raise ValueError(
-            f"The design ({drawn.description}) has no cells of its own. Give strata= or model=, "
-            "with the outcome and whatever else failure may depend on."
+            f"The design ({design.description}) does not know the outcome, and cases' assays often "
+            "fail at another rate than others'. Give strata= or model=, with the outcome, the "
+            "sampling strata and whatever else failure may depend on; or strata=[] if it is "
+            "unrelated to everything."
         )
-    codes = pd.Index(common).get_indexer(drawn.inclusion) % (len(common) + 1)
-    return Groups(codes, [*(f"{value:.4g}" for value in common), "other"], ["sampling probability"])
-
-
-def _refuse_one_stratum(design: Design, strata: Groups, seen: Bools) -> None:
-    """Refuse a default that would scale every weight alike, and so correct nothing."""
-    if np.count_nonzero(strata.counts()) == 1 and not seen.all():
-        raise ValueError(
-            f"The design ({design.description}) does not tell cases from the others, whose assays "
-            "often fail at another rate. Give strata= or model=, with the outcome; or strata=[] if "
-            "failure is unrelated to everything."
-        )
-
-
-def _refuse_unequal_failure(reader: SubjectReader, strata: Groups, seen: Bools) -> None:
-    """Refuse default strata within which failure follows a yes/no column, which may be the outcome.
-
-    The test is Mantel and Haenszel's. A subject with several rows counts as yes if any row is.
-    """
-    sizes = np.maximum(strata.counts(), 1)
-    rates = strata.counts(seen) / sizes
-    for name in reader.data.columns.drop_duplicates(keep=False):
-        column = reader.rows.column(name, "data")
-        codes, levels = pd.factorize(column.astype(str).str.strip().str.lower(), sort=True)
-        if len(levels) != 2 or column.isna().any():
-            continue
-        yes = np.bincount(reader.places, codes) > 0
-        if len(np.unique(yes == seen)) == 1:
-            continue  # a record of the failures themselves
-        counts = strata.counts(yes)
-        variance = rates * (1 - rates) @ (counts * (sizes - counts) / np.maximum(sizes - 1, 1))
-        if (seen[yes].sum() - rates @ counts) ** 2 > _CLEAR_ASSOCIATION * variance + 1:
-            raise ValueError(
-                f"Within the design's cells, failure depends on {name!r}: {1 - seen[yes].mean():.0%} "
-                f"against {1 - seen[~yes].mean():.0%} in its two groups. Give strata= or model=, "
-                "with the outcome and whatever else failure depends on."
-            )
+    return Groups.single(len(design.subjects))
 
 
 def _refuse_thin_strata(strata: Groups, seen: Bools) -> None:

@@ -47,6 +47,11 @@ class ResponseStrata(Stored, tag="response strata"):
         """Each sampled subject's estimated chance of being observed."""
         return self.rates[self.strata.codes]
 
+    def unexplained(self, values: Floats) -> Floats:
+        """Return n-by-q values less their stratum's mean."""
+        sizes = np.maximum(self.strata.counts(), 1)[:, None]
+        return np.asarray(values - (self._sums(values) / sizes)[self.strata.codes])
+
     def reweight(self, multiplicity: Floats, weights: Floats) -> Floats:
         """Return the observed subjects' weights in a replicate."""
         codes, kept = self._codes, weights[self.observed]
@@ -111,6 +116,11 @@ class ResponseModel(Stored, tag="response model"):
     def chances(self) -> Floats:
         """Each sampled subject's estimated chance of being observed."""
         return expit(self._params @ self.x)
+
+    def unexplained(self, values: Floats) -> Floats:
+        """Return n-by-q values less what the model's terms explain of them."""
+        weighted = self.x * (self.chances * (1 - self.chances))
+        return values - self.x.T @ solve_information(weighted @ self.x.T, weighted @ values)
 
     def reweight(self, multiplicity: Floats, weights: Floats) -> Floats:
         """Return the observed subjects' weights in a replicate."""

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
-import pandas as pd
 
-from twophase._inputs.columns import holds_numbers
 from twophase._inputs.times import FollowUp
-from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
-from twophase._numerics.eligibility import Eligibility
-from twophase._support.messages import counted, some
+from twophase._numerics.arrays import Floats, Ints
+from twophase._support.messages import counted
 from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.base import Design
 from twophase.designs.chance import BEYOND_CHANCE
 from twophase.designs.nested.control_rules import conditional_obstacle
-from twophase.designs.nested.sets import SampledRiskSets, fill_sets
+from twophase.designs.nested.sets import SampledRiskSets
 from twophase.designs.reach import Analysis, Reach, Shift
 
 _SURPRISING = 4.0  # standard errors
@@ -24,8 +19,6 @@ _SURPRISING = 4.0  # standard errors
 _UNMATCHED_SHARE = 0.01
 _UNSEEN_SHARE = 0.05
 _HEADROOM = 10  # strata; the hazards of fewer may add up to less than one subject's
-_COMPARED_SETS = 500
-_UNLIKE_SETS = 25  # redrawn sets unlike every declared one; by chance, about 2**-25
 
 
 def check_declared_sample(design: Design, sets: SampledRiskSets) -> None:
@@ -78,75 +71,6 @@ def report_unlikely_sample(design: Design) -> list[str]:
         return []
     advice = "Check that the number of controls and the matching are those that the study used."
     return [warn(WeightWarning, f"{found}. {advice}")]
-
-
-def report_undeclared_matching(
-    design: Design, sets: SampledRiskSets, eligibility: Eligibility, data: pd.DataFrame
-) -> list[str]:
-    """Warn of columns in which the declared sets are unlike sets drawn again by the declared rules."""
-    assert sets.controls is not None
-    assert sets.control_sets is not None
-    filled = sets.by_set(sets.drawn).any(axis=1)
-    compared = filled & (np.cumsum(filled) <= _COMPARED_SETS)
-    if compared.sum() < _UNLIKE_SETS:
-        return []
-    subjects = design.subjects
-    plan = replace(sets, drawn=sets.drawn * np.repeat(compared, len(sets.rules.levels)))
-    plan = replace(plan, cases=sets.leaders, case_sets=np.arange(len(sets)))
-    plan = replace(plan, rules=replace(sets.rules, reuse=True))  # so that no pool runs out
-    redrawn = fill_sets(plan, eligibility, np.arange(len(subjects)), np.random.default_rng(0))
-    declared = _members_of(sets, compared)
-    by_chance = _members_of(redrawn, compared)
-    rows = subjects.rows[group_representatives(subjects.codes, len(subjects))]
-    alike, unlike = [], []
-    for name, column in data.take(rows[np.append(declared[0], by_chance[0])]).items():
-        found, expected = np.split(_comparable(column), 2)
-        # A column that is empty or filled in outside the sample was not known at the draw.
-        if not np.mean((found.min() <= expected) & (expected <= found.max())) > 0.9:
-            continue
-        found, expected = _ranges(found, declared[1]), _ranges(expected, by_chance[1])
-        if (expected > found.max()).sum() >= _UNLIKE_SETS:
-            alike.append(name)
-        elif found.min() > 0 and (expected == 0).sum() >= _UNLIKE_SETS:
-            unlike.append(name)
-    findings = [
-        (
-            alike,
-            "are closer in {} than chance allows. If they were matched, give match= or caliper=",
-        ),
-        (unlike, "always differ in {}. If they were counter-matched, give counter_match="),
-    ]
-    return [
-        warn(
-            WeightWarning,
-            f"The members of a set {finding.format(some(names))}; the estimates can be badly "
-            "biased without it.",
-        )
-        for names, finding in findings
-        if names
-    ]
-
-
-def _members_of(sets: SampledRiskSets, chosen: Bools) -> tuple[Ints, Ints]:
-    """Return a case and the controls of each chosen set, and where each set starts among them."""
-    numbers, members, is_case = sets.members()
-    kept = chosen[numbers] & (~is_case | (members == sets.leaders[numbers]))
-    return members[kept], np.flatnonzero(np.diff(numbers[kept], prepend=-1))
-
-
-def _comparable(column: pd.Series) -> Floats:
-    """Return numbers and dates as numbers, and anything else as the codes of its labels."""
-    if column.isna().any():
-        return np.full(len(column), np.nan)
-    if column.dtype.kind in "mM":
-        column = (column - column.min()).dt.total_seconds()
-    if holds_numbers(column):
-        return np.nan_to_num(column.to_numpy(np.float64), posinf=np.nan, neginf=np.nan)
-    return pd.factorize(column.astype(str))[0].astype(np.float64)
-
-
-def _ranges(values: Floats, starts: Ints) -> Floats:
-    return np.maximum.reduceat(values, starts) - np.minimum.reduceat(values, starts)
 
 
 def find_reach(design: Design, sets: SampledRiskSets, outright: Floats) -> Reach:

@@ -18,7 +18,6 @@ from twophase.designs.nested.checks import (
     check_declared_sample,
     name_conditional_fit,
     report_no_chance,
-    report_undeclared_matching,
     report_unlikely_sample,
 )
 from twophase.designs.nested.control_rules import (
@@ -149,7 +148,11 @@ class NestedCaseControl(RiskSetDesign, tag="nested design"):
             refuse_too_many_controls(risk_sets, self.is_sampled, self.hazards, self.outright)
         self.notes += report_unlikely_sample(self)
         if by_sets:
-            self.notes += report_undeclared_matching(self, risk_sets, eligibility, data)
+            self.is_declared = True
+            self.notes.append(
+                "The sets are taken to follow the declared matching and no other. "
+                "design.diagnose(data) looks for more in every column."
+            )
         self.notes += report_no_chance(self, risk_sets)
 
     @classmethod

@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 
 from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._support.warnings import WeightWarning
 from twophase.designs.base import Design
 from twophase.designs.cells import split_by_case
 from twophase.designs.nested.checks import find_reach
+from twophase.designs.nested.closeness import Closeness
 from twophase.designs.nested.control_rules import conditional_obstacle
 from twophase.designs.nested.samuelsen import SamuelsenSample
 from twophase.designs.nested.sets import SampledRiskSets
@@ -24,6 +26,7 @@ from twophase.designs.nested.summary import (
     tabulate_strata,
 )
 from twophase.designs.reach import Reach
+from twophase.diagnostics.findings import Finding
 from twophase.protocols.estimator import Replicate
 from twophase.protocols.selection import Selection
 
@@ -35,12 +38,14 @@ class RiskSetDesign(Design):
     ----------
     hazards : minus the log of each subject's chance of never being a control.
     outright : each subject's chance of being sampled otherwise, as a case is.
+    is_declared : whether the user gave the sets, and so may have left out a rule that they follow.
     """
 
     risk_sets: SampledRiskSets
     random_cases: bool
     hazards: Floats
     outright: Floats
+    is_declared = False
 
     @property
     def is_case(self) -> Bools:
@@ -146,6 +151,20 @@ class RiskSetDesign(Design):
 
     def _own_tables(self) -> list[pd.DataFrame]:
         return tabulate_strata(self, self.risk_sets.rules)
+
+    @cached_property
+    def _closeness(self) -> Closeness | None:
+        return Closeness.of(self.risk_sets)
+
+    def _check_own_rules(self, values: pd.DataFrame) -> list[Finding]:
+        return [] if self._closeness is None else self._closeness.check(values)
+
+    def report_columns(self, data: pd.DataFrame, names: list[str]) -> list[str]:
+        """Warn if declared sets seem to be matched on an analysis's own columns."""
+        if not self.is_declared or len(data) < self.cohort_size:
+            return []
+        findings = self._check_own_rules(self.cohort.by_subject(data, self.is_sampled, [*names]))
+        return [note for own in findings for note in own.report(WeightWarning)]
 
 
 def matched_design(design: Design, who: str) -> RiskSetDesign:

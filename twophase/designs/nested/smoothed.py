@@ -31,6 +31,7 @@ from twophase.designs.nested.risk_set_design import RiskSetDesign
 from twophase.designs.nested.samuelsen import control_hazards
 from twophase.designs.nested.sets import SampledRiskSets, plan_sets
 from twophase.designs.reach import MOST_BIAS, Analysis, Reach
+from twophase.diagnostics.findings import Finding
 from twophase.protocols.selection import Selection
 
 _CATEGORIES = 6  # a matched number with more values than this gets a curve, not a term for each
@@ -162,6 +163,13 @@ class SmoothedNestedCaseControl(Design, tag="smoothed nested design"):
         never = self.inclusion == 0
         own = {"No chance of selection": f"{never.sum():,} ({never.mean():.1%})"}
         return self.source._own_facts() | own
+
+    def _check_own_rules(self, values: pd.DataFrame) -> list[Finding]:
+        return self.source._check_own_rules(values)
+
+    def report_columns(self, data: pd.DataFrame, names: list[str]) -> list[str]:
+        """Warn as the design that was smoothed does."""
+        return self.source.report_columns(data, names)
 
 
 def recommend_smoothing(design: RiskSetDesign, analysis: Analysis) -> list[str]:

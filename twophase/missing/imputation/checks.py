@@ -8,15 +8,14 @@ from scipy import stats
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.candidate_scores import Linear, normalize
 from twophase._numerics.scaling import standardize
-from twophase._support.warnings import ImputationWarning, warn
+from twophase.diagnostics.findings import DOUBTFUL, Finding
+from twophase.missing.conditioning import check_selection
 from twophase.missing.imputation.joint import Joint
 from twophase.missing.imputation.markers import Continuous, link_of
 from twophase.missing.imputation.predictors import ImputationPredictors
 from twophase.missing.imputation.scores import Location, nodes_per_variable
 from twophase.missing.imputation.variables import ImputedVariable
 
-_REFUSED_PVALUE = 1e-6
-_DOUBTFUL_PVALUE = 1e-3
 _SKEWED = 0.75
 _TAILED = 1.5
 _UNEVEN = 0.35  # the spread of the fitted variance, over its mean
@@ -70,65 +69,56 @@ def _uneven_spread(residuals: Floats, predictors: Floats) -> str | None:
     squares = residuals**2 / np.mean(residuals**2)
     explained = (squares - _residuals(squares[None], predictors)[0]).var()
     pvalue = stats.chi2.sf(len(squares) * explained / squares.var(), max(len(predictors) - 1, 1))
-    uneven = explained > _UNEVEN**2 and pvalue < _DOUBTFUL_PVALUE / 10
+    uneven = explained > _UNEVEN**2 and pvalue < DOUBTFUL / 10
     return "a spread that changes with the predictors" if uneven else None
 
 
-def doubt_normality(variable: ImputedVariable, linear: Linear) -> list[str]:
-    """Warn if a continuous variable's residuals are clearly not normal on its scale."""
+def check_normality(variable: ImputedVariable, linear: Linear) -> list[Finding]:
+    """Check that a continuous variable's residuals are about normal on its scale."""
     if variable.labels is not None or variable.below.any():
         return []
     residuals = Continuous(variable, len(linear)).fit_measured(linear)[2]
     fault = _not_normal(residuals) or _uneven_spread(residuals, linear.fixed[:-1, variable.known])
+    check = f"shape of {variable.name}"
     if fault is None:
-        return []
+        return [Finding(check, f"{variable.name!r} is about {variable.shape}, as it is imputed.")]
     message = (
         f"{variable.name!r} is imputed as {variable.shape}, but its residuals have {fault}. That "
         "can bias the estimates. Transform it, give detection_limit= if small values were "
         "replaced, or use a sieve fit or weighting, which assume no shape."
     )
-    return [warn(ImputationWarning, message)]
+    return [Finding(check, message, is_concern=True)]
 
 
-def doubt_errors(residuals: Floats, measured: Bools) -> list[str]:
-    """Warn if a linear model's errors are not normal, and selection was on the outcome."""
+def check_errors(residuals: Floats, measured: Bools) -> Finding:
+    """Check that a linear model's errors are normal, if selection was on the outcome."""
     fault = _not_normal(residuals)
-    if fault is None:
-        return []
-    links = np.corrcoef(measured, [residuals, np.abs(residuals)])[0, 1:]
+    links = np.corrcoef(measured, [residuals, np.abs(residuals)])[0, 1:] if fault else np.zeros(1)
     if np.abs(links).max() * np.sqrt(len(residuals)) < 4:
-        return []
+        return Finding("errors", "The shape of the outcome's errors does no harm.")
     message = (
         f"The outcome's errors have {fault}. Imputation takes them as normal to reach the outcomes "
         "that were seldom sampled, so the estimates can be far off. Transform the outcome, choose "
         "another family, or use weighting if the design has weights."
     )
-    return [warn(ImputationWarning, message)]
+    return Finding("errors", message, is_concern=True)
 
 
-def doubt_selection(joint: Joint, predictors: ImputationPredictors) -> list[str]:
+def check_selection_variables(joint: Joint, predictors: ImputationPredictors) -> list[Finding]:
     """Test whether a selection variable predicts the measured values, given the outcome and the predictors.
 
     It does so only if selection used some variable that the imputation model lacks.
     """
-    notes = []
+    findings = []
     known = given_outcome(predictors, joint.outcome.response).fixed
     for name, measured, residuals, variances in (
         _surprises(joint) if predictors.outcome_dependent else ()
     ):
         for variable, values in predictors.outcome_dependent.items():
             pvalue = _score_test(values[:, measured], known[:, measured], residuals, variances)
-            message = (
-                f"Selection used {variable}, which still predicts {name!r} given the outcome and the "
-                f"imputation model (p = {pvalue:.1g}). It seems to depend on a variable that is left "
-                "out, and that biases the fit. Name the variables behind it in impute=; if there "
-                "are no others, pass check_selection=False."
-            )
-            if pvalue < _REFUSED_PVALUE:
-                raise ValueError(message)
-            if pvalue < _DOUBTFUL_PVALUE:
-                notes.append(warn(ImputationWarning, message))
-    return notes
+            advice = "imputation model", "in impute=", "check_selection=False"
+            findings.append(check_selection(variable, pvalue, repr(name), *advice))
+    return findings
 
 
 def _surprises(joint: Joint) -> list[tuple[str, Bools, Floats, Floats]]:

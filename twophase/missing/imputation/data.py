@@ -7,6 +7,12 @@ from functools import cached_property
 from statsmodels.genmod import families
 
 from twophase.designs.base import Design
+from twophase.diagnostics.findings import Finding
+from twophase.missing.imputation.checks import (
+    check_normality,
+    check_selection_variables,
+    given_outcome,
+)
 from twophase.missing.imputation.joint import Joint
 from twophase.missing.imputation.markers import Markers
 from twophase.missing.imputation.predictors import ImputationPredictors
@@ -69,3 +75,11 @@ class ImputationData(Model):
         smooth = all(is_smooth(variable, factors) for variable in cohort.variables)
         markers = Markers(cohort.variables, self.predictors.values)
         return Joint(likelihood, markers, start.params, start.diverging, cohort.ranks, smooth)
+
+    def findings(self) -> list[Finding]:
+        """Check the imputation model against the measured subjects."""
+        linear = given_outcome(self.predictors, self.likelihood.response)
+        found = [each for own in self.cohort.variables for each in check_normality(own, linear)]
+        if self.check_selection and self.joint.converged:
+            found += check_selection_variables(self.joint, self.predictors)
+        return found

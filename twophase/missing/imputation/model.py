@@ -16,11 +16,10 @@ from twophase._inputs.formulas.formula import Formula
 from twophase._numerics.arrays import Floats
 from twophase._support.messages import check_choice, some
 from twophase._support.parallel import Seed, check_replicates, draw_entropy, run_replicates
+from twophase._support.warnings import ImputationWarning
 from twophase.designs.base import Design
 from twophase.missing.imputation.checks import (
-    doubt_errors,
-    doubt_normality,
-    doubt_selection,
+    check_errors,
     given_outcome,
     with_curves,
 )
@@ -81,7 +80,8 @@ class MultipleImputation(ImputationData, tag="imputation model"):
         variables. They are left out of their model.
     check_selection : bool
         Where selection used something that involves the outcome, such as a probability or a
-        residual, test whether it also used a variable that the imputation model lacks.
+        residual, test whether it also used a variable that the imputation model lacks. False says
+        that ``impute`` has them all.
     **options
         The analysis model's own, such as ``family``, ``ties``, ``id``, ``visit`` and ``subset``.
 
@@ -129,7 +129,7 @@ class MultipleImputation(ImputationData, tag="imputation model"):
         )
         self.given_design, template = design, cohort.template
         straight = choose_predictors(
-            cohort, self.likelihood, design, formulas, settings["independent"]
+            cohort, self.likelihood, design, formulas, settings["independent"], not check_selection
         )
         linear = given_outcome(straight, self.likelihood.response)
         variables = [choose_scale(v, linear) if v.scale == "auto" else v for v in cohort.variables]
@@ -208,10 +208,7 @@ class MultipleImputation(ImputationData, tag="imputation model"):
             self._check_size(check_replicates("imputations", imputations))
         self.sample  # noqa: B018 (refuses once the data is removed)
         joint, variables = self.joint, self.cohort.variables
-        linear = given_outcome(self.predictors, self.likelihood.response)
-        doubts = [note for variable in variables for note in doubt_normality(variable, linear)]
-        if self.check_selection and joint.converged:
-            doubts += doubt_selection(joint, self.predictors)
+        doubts = [note for own in self.findings() for note in own.report(ImputationWarning)]
         if imputations is None:
             by_information = 5 * math.ceil(20 * min(joint.missing_fraction.max(), 1.0))
             imputations = self._check_size(max(by_information, _FEWEST_BY_DEFAULT))
@@ -257,7 +254,7 @@ class MultipleImputation(ImputationData, tag="imputation model"):
         if self.kind is not None and self.kind.name == "Gaussian":
             measured = np.logical_and.reduce([own.measured for own in self.cohort.variables])
             errors = model.endog - model.predict(example.params)
-            doubts = doubts + doubt_errors(errors, measured)
+            doubts = doubts + check_errors(errors, measured).report(ImputationWarning)
 
         solution = Solution(self, estimates.mean(axis=0), np.nan)
         solution.converged, solution.iterations = joint.converged, joint.iterations

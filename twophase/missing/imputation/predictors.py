@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -22,9 +21,8 @@ from twophase._numerics.scaling import first_dependent, standardize
 from twophase._storage.stored import Stored
 from twophase._support.messages import some
 from twophase.designs.base import Design
+from twophase.missing.conditioning import Observed, Selected, Variable, gather_conditions
 from twophase.missing.imputation.template import ImputedCohort, outcome_columns, refuse_gaps
-from twophase.missing.sieve.conditions import Observed, gather_conditions, splits_outcome
-from twophase.missing.sieve.members import Members, Variable
 from twophase.models.base import Model
 from twophase.models.outcome_likelihood import columns_without
 from twophase.protocols.outcome_likelihood import OutcomeLikelihood
@@ -74,6 +72,7 @@ def choose_predictors(
     design: Design | None,
     impute: Sequence[Formula],
     independent: list[str],
+    is_vouched: bool,
 ) -> ImputationPredictors:
     """Gather the user's terms, the model's cheap covariates and the selection variables."""
     template = cohort.template
@@ -88,16 +87,20 @@ def choose_predictors(
     follow_up = template.follow_up if template.sample.one_row_each else None
     observed = Observed(outcome.response, follow_up)
     columns = outcome_columns(template.require_formula().formula)
-    if design is not None:
-        own += _other_endpoint(design.unadjusted, cohort, observed, columns)
+    selected = Selected(design, cohort.numbers, observed, columns)
+    endpoint = selected.other_endpoint()
+    if endpoint is not None and endpoint.relation != "within":
+        own.append(endpoint.variable)
     early_exit = outcome.early_exit
     if early_exit is not None:
         own.append(Variable(CENSORING, (CENSORING,), early_exit[None]))
         if np.count_nonzero(early_exit[measured] > 0) < _FEWEST_CENSORED:
             independent = [*independent, CENSORING]
-    members = Members(template.sample, design, cohort.numbers)
+    declare = (
+        "Name those variables in impute=, and pass check_selection=False to say that it has all."
+    )
     rows, names, merged, outcome_dependent = gather_conditions(
-        own, None, independent, members, observed, columns, measured
+        own, independent, selected, measured, None if is_vouched else declare
     )
     kept = _independent(rows[:, measured])
     if len(kept) < len(rows):
@@ -187,28 +190,6 @@ def _named_variables(
             refuse_gaps(formula.missing(rows, response=False), rows)
             variables += _variables_of(outcome, formula, rows)
     return [variable for variable in variables if variable.name not in outcome.covariates]
-
-
-def _other_endpoint(
-    design: Any, cohort: ImputedCohort, observed: Observed, columns: list[str]
-) -> list[Variable]:
-    """Return the outcome that the sample was drawn on, as far as it is not the model's own."""
-    if not design.outcome_names:
-        return []
-    name = design.outcome_names[0]
-    is_case = design.selection.is_case
-    if is_case is not None and observed.is_binary:
-        theirs, own = is_case[cohort.numbers], observed.response == 1
-        if not (theirs & ~own).any():
-            return []
-        # Where every case of the model's was sampled as a case, only the other cases are news.
-        codes = (theirs if (own & ~theirs).any() else theirs & ~own).astype(np.intp)
-        return [Variable(name, (name,), codes=codes)]
-    cells = design.selection.cells
-    if name in columns or (is_case is None and cells is None):
-        return []
-    codes = (cells.codes if is_case is None else is_case.astype(np.intp))[cohort.numbers]
-    return [] if splits_outcome(codes, observed) else [Variable(name, (name,), codes=codes)]
 
 
 def _independent(rows: Floats) -> list[int]:

@@ -15,6 +15,7 @@ from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
 from twophase._support.messages import check_count
+from twophase.diagnostics.findings import Finding
 from twophase.missing.imputation.data import ImputationData
 from twophase.missing.pooling import Pooled
 from twophase.models.cox.solution import CoxSolution
@@ -165,6 +166,9 @@ class PooledResults(Results, tag="pooled fit"):
 
     def _variance_name(self) -> str:
         return f"Rubin's rules on {self.imputations:,} imputations; {super()._variance_name()}"
+
+    def _own_checks(self) -> tuple[list[Finding], list[pd.DataFrame]]:
+        return self.model.findings(), [self.imputation_frame()]
 
     def imputation_frame(self) -> pd.DataFrame:
         """Return each term's degrees of freedom, missing information and Monte Carlo error."""

@@ -15,8 +15,9 @@ from twophase._numerics.arrays import Floats
 from twophase._support.messages import refuse_unused, some
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample
+from twophase.missing.conditioning import Variable
 from twophase.missing.sieve.formulas import SieveInput
-from twophase.missing.sieve.members import Members, SplitColumns, Variable, require_measured
+from twophase.missing.sieve.members import Members, SplitColumns, require_measured
 
 
 def read_arrays(

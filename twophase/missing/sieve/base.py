@@ -26,13 +26,12 @@ from twophase._support.messages import counted, some
 from twophase._support.warnings import SieveWarning
 from twophase.designs.base import Design
 from twophase.designs.population import first_model, told_apart
+from twophase.diagnostics.findings import Finding
+from twophase.missing.conditioning import Observed, Variable
 from twophase.missing.sieve.basis import crossed_basis
-from twophase.missing.sieve.checks import judge
-from twophase.missing.sieve.conditions import Conditions, Observed, choose_conditions
+from twophase.missing.sieve.checks import MISFIT, judge
+from twophase.missing.sieve.conditions import Conditions, choose_conditions
 from twophase.missing.sieve.formulas import SieveInput, read_formula
-from twophase.missing.sieve.members import (
-    Variable,
-)
 from twophase.models.base import Model
 from twophase.models.labels import read_params
 from twophase.protocols.estimator import MAXITER, Solution
@@ -56,6 +55,7 @@ class SieveSolution(Solution):
     def __init__(self, model: SieveModel, fit: SieveFit, added: int) -> None:
         super().__init__(model, fit.params, fit.log_likelihood)
         self.fit, self.added = fit, added
+        self.findings: list[Finding] = []
         self.converged, self.iterations, self.diverging = (
             fit.converged,
             fit.iterations,
@@ -139,7 +139,8 @@ class SieveModel(Model):
                 variables,
                 given.auxiliary,
                 given.independent,
-                given.members,
+                self.design,
+                given.members.numbers,
                 observed,
                 outcome_columns,
                 measured,
@@ -256,7 +257,10 @@ class SieveModel(Model):
             )
             solution = SieveSolution(self, grown.fit, grown.added)
             is_costly = columns.feature_of > 0
-            solution.notes += judge(grown, self.conditions, some(self.expensive), is_costly)
+            solution.findings = judge(grown, self.conditions, some(self.expensive), is_costly)
+            for own in solution.findings:
+                is_slight = own.check == MISFIT and not np.isnan(own.pvalue)
+                solution.notes += own.report(SieveWarning) or [own.message] * is_slight
         if solution.converged:
             errors = np.sqrt(solution.fit.covariance.diagonal()) / solution.fit.sigma
             solution.diverging |= collapsed(

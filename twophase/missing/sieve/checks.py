@@ -1,4 +1,4 @@
-"""What the data say against a fit with the default sieve: a refusal, a warning or a note."""
+"""What the data say against a fit with the default sieve: a refusal, or findings."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ import numpy as np
 from twophase._numerics.arrays import Bools
 from twophase._numerics.sieve.growth import GrownSieve, TermFactors
 from twophase._support.messages import some
-from twophase._support.warnings import SieveWarning, warn
+from twophase.diagnostics.findings import Finding
+from twophase.missing.conditioning import check_selection
 from twophase.missing.sieve.conditions import Conditions
 
+MISFIT = "terms of the model"
 _MOST_CONFOUNDING = 2 / 3  # intervals covered 91% at 0.77 and 0.90
 _MOST_SHIFT = 1.0  # in standard errors
-_REFUSED_PVALUE = 1e-6
-_DOUBTFUL_PVALUE = 1e-3
 
 
-def judge(grown: GrownSieve, conditions: Conditions, marker: str, is_costly: Bools) -> list[str]:
-    """Refuse a fit that cannot be trusted, and otherwise return lines for its summary."""
+def judge(
+    grown: GrownSieve, conditions: Conditions, marker: str, is_costly: Bools
+) -> list[Finding]:
+    """Refuse a fit that needs a declaration from the user, and otherwise return what was found."""
     if grown.confounding > _MOST_CONFOUNDING:
         raise ValueError(
             f"Measured subjects with high and low outcomes hardly overlap in "
@@ -27,42 +29,28 @@ def judge(grown: GrownSieve, conditions: Conditions, marker: str, is_costly: Boo
             "To avoid this, draw the sample within bands of risk, as ResidualExtremes.draw does "
             "from a fitted model."
         )
-    notes = [
-        _doubt(variable, pvalue, marker)
-        for variable, pvalue in zip(
-            conditions.outcome_dependent, grown.selection_pvalues, strict=True
-        )
-        if grown.fit.converged and pvalue < _DOUBTFUL_PVALUE
+    findings = [
+        check_selection(name, pvalue, marker, "sieve", "in auxiliary=", "auxiliary=[]")
+        for name, pvalue in zip(conditions.outcome_dependent, grown.selection_pvalues, strict=True)
+        if grown.fit.converged
     ]
-    if grown.misfit is not None:
-        shifts = np.abs(grown.misfit.errors) / np.sqrt(grown.fit.covariance.diagonal())
-        shift = shifts[is_costly].max()
-        size = "less than 0.1" if shift < 0.1 else f"about {shift:.1f}"
-        terms = dict.fromkeys(_describe(each, conditions.sources) for each in grown.misfit_factors)
-        finding = (
-            f"The outcome depends on terms that the model lacks ({'; '.join(terms)}; "
-            f"p = {grown.misfit.pvalue:.1g}). They move the effect of {marker} {size} "
-            "standard errors from what the full cohort would give."
-        )
-        if not shift <= _MOST_SHIFT:
-            raise ValueError(
-                f"{finding} Add them to the formula (a curve as bs(z, df=4)), give a sieve=, or "
-                "use a weighted estimator."
-            )
-        notes.append(finding)
-    return notes
-
-
-def _doubt(variable: str, pvalue: float, marker: str) -> str:
+    if grown.misfit is None:
+        return [
+            *findings,
+            Finding(MISFIT, "The outcome shows no curve or product that the model lacks."),
+        ]
+    shifts = np.abs(grown.misfit.errors) / np.sqrt(grown.fit.covariance.diagonal())
+    shift = shifts[is_costly].max()
+    size = "less than 0.1" if shift < 0.1 else f"about {shift:.1f}"
+    terms = dict.fromkeys(_describe(each, conditions.sources) for each in grown.misfit_factors)
+    matters = not shift <= _MOST_SHIFT
     message = (
-        f"Selection used {variable}, which still predicts {marker} given the outcome and the sieve "
-        f"(p = {pvalue:.1g}). It seems to depend on a variable that the model leaves out, and that "
-        "biases the fit. Name the variables behind it in auxiliary=; if there are no others, pass "
-        "auxiliary=[] and check the model."
+        f"The outcome depends on terms that the model lacks ({'; '.join(terms)}; "
+        f"p = {grown.misfit.pvalue:.1g}). They move the effect of {marker} {size} standard errors "
+        "from what the full cohort would give."
     )
-    if pvalue < _REFUSED_PVALUE:
-        raise ValueError(message)
-    return warn(SieveWarning, message)
+    advice = " Add them to the formula (a curve as bs(z, df=4)), or report a weighted fit."
+    return [*findings, Finding(MISFIT, message + advice * matters, matters, grown.misfit.pvalue)]
 
 
 def _describe(factors: TermFactors, sources: list[str]) -> str:

@@ -18,9 +18,9 @@ from twophase._numerics.intervals import Intervals
 from twophase._numerics.sieve.hazard import HazardEstimate, HazardGrid
 from twophase._numerics.sieve.outcomes import ProportionalHazards
 from twophase.designs.base import Design
+from twophase.missing.conditioning import Observed
 from twophase.missing.sieve.arrays import read_arrays
 from twophase.missing.sieve.base import SieveModel, WeightedModel
-from twophase.missing.sieve.conditions import Observed
 from twophase.missing.sieve.results import SieveResults
 from twophase.models.cox.model import CoxPH
 from twophase.models.survival.baseline import Baseline, has_delayed_entry, observed_spans

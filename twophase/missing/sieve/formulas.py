@@ -19,15 +19,9 @@ from twophase._numerics.arrays import Bools
 from twophase._support.messages import some
 from twophase.designs.base import Design
 from twophase.designs.population import ModelledCohort
+from twophase.missing.conditioning import Observed, Variable, as_variable
 from twophase.missing.sieve.basis import read_sieve
-from twophase.missing.sieve.conditions import Observed, as_variable
-from twophase.missing.sieve.members import (
-    Members,
-    SplitColumns,
-    Variable,
-    require_measured,
-    split_formula,
-)
+from twophase.missing.sieve.members import Members, SplitColumns, require_measured, split_formula
 
 
 @dataclass(frozen=True)

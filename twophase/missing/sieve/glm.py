@@ -16,9 +16,9 @@ from twophase._inputs.rows import Rows
 from twophase._numerics.sieve.outcomes import Linear, Logistic
 from twophase._support.messages import check_choice
 from twophase.designs.base import Design
+from twophase.missing.conditioning import Observed
 from twophase.missing.sieve.arrays import read_arrays
 from twophase.missing.sieve.base import SieveModel, SieveSolution, WeightedModel
-from twophase.missing.sieve.conditions import Observed
 from twophase.missing.sieve.results import SieveResults
 from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.model import GLM

@@ -25,6 +25,7 @@ from twophase.designs.adjusted.subject_reader import refuse_placeholder
 from twophase.designs.alignment import align_cohort
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample, check_design
+from twophase.missing.conditioning import Variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,16 +135,6 @@ class SplitColumns(Stored, tag="sieve columns"):
         features = self.features[:, self.point]
         features[1:, ~self.measured] = fill
         return (self.cheap * features[self.feature_of]).T
-
-
-@dataclass(frozen=True)
-class Variable:
-    """A cheap variable that the marker may depend on: columns by subjects, or a category's codes."""
-
-    name: str
-    sources: tuple[str, ...]  # the columns of the data that it comes from
-    values: Floats | None = None
-    codes: Ints | None = None
 
 
 def _refuse_expensive_subset(kept: Bools, design: Design, numbers: Ints) -> None:

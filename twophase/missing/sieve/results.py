@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,9 @@ import pandas as pd
 from scipy import stats
 
 from twophase._support.messages import counted
+from twophase._support.warnings import TwoPhaseWarning
 from twophase.designs.base import Design
+from twophase.diagnostics.findings import Finding
 from twophase.missing.sieve.base import SieveModel, SieveSolution
 from twophase.missing.sieve.weighted import compare_with_weighted
 from twophase.models.results import NotValidError, Results
@@ -34,6 +38,38 @@ class SieveResults(Results):
                 f"The sieve grew by {counted(solution.added, 'term')} for curves, products or "
                 "changes of shape."
             )
+        if any(own.is_concern for own in solution.findings):
+            for table in self._beside_weighted():
+                rows = table[model.columns.feature_of > 0].iterrows()
+                given = (
+                    f"{n} {r['weighted']:.4g} (std err {r['weighted_se']:.3g})" for n, r in rows
+                )
+                self.notes.append(
+                    f"The weighted fit, which does not rest on this, gives {', '.join(given)}."
+                )
+
+    def _beside_weighted(self) -> list[pd.DataFrame]:
+        """Return the comparison with the weighted fit, if there can be one."""
+        with (
+            suppress(ValueError),
+            warnings.catch_warnings(action="ignore", category=TwoPhaseWarning),
+        ):
+            return [self.compare_with_weighted()]
+        return []
+
+    def _own_checks(self) -> tuple[list[Finding], list[pd.DataFrame]]:
+        findings, tables = list(self.solution.findings), self._beside_weighted()
+        for pvalues in (table["pvalue"].dropna() for table in tables):
+            if len(pvalues):
+                doubt = (
+                    f"The sieve and the weighted fit differ in {pvalues.idxmin()}, so an assumption "
+                    "of the sieve fails. The weighted fit is the safer one to report."
+                )
+                agree = "The sieve and the weighted fit agree."
+                findings.append(
+                    Finding.of_test("weighted fit", pvalues.min(), doubt, agree, len(pvalues))
+                )
+        return findings, tables
 
     def _variance_name(self) -> str:
         return "inverse profile information"

@@ -14,8 +14,6 @@ from twophase.missing.sieve.members import Members
 from twophase.models.results import Results
 from twophase.models.wrapper import ResultsWrapper
 
-_LEAST_VARIANCE = 0.1  # of the difference, as a share of what it would be under independent draws
-
 
 def compare_with_weighted(fit: Results, model: SieveModel, design: Design) -> pd.DataFrame:
     """Return both fits' estimates, and test each difference by its influence values."""
@@ -27,8 +25,9 @@ def compare_with_weighted(fit: Results, model: SieveModel, design: Design) -> pd
     independent = (differences**2).sum(axis=0)
     # What the design gains over independent draws, it gains for the weighted fit alone.
     gain = ((design.sample_weights[:, None] * own) ** 2).sum(axis=0) - np.asarray(weighted.bse) ** 2
-    error = np.sqrt(np.maximum(independent - gain, _LEAST_VARIANCE * independent))
-    error[fit.withheld | weighted.withheld] = np.nan
+    # If the sieve's assumptions hold it is efficient, and Hausman's difference estimates this too.
+    variance = np.maximum(independent - gain, np.asarray(weighted.bse) ** 2 - fit.bse**2)
+    error = np.sqrt(np.where((variance > 0) & ~fit.withheld & ~weighted.withheld, variance, np.nan))
     difference = fit.params - np.asarray(weighted.params)
     table = {
         "sieve": fit.params,

@@ -37,9 +37,9 @@ class ConditionalData(Model):
 
     @property
     def columns_used(self) -> list[Hashable]:
-        """The columns that the model names, and the records of their aliquots."""
+        """The model's columns, the records of their aliquots, and the baseline's matching strata."""
         names = super().columns_used
-        return [*names, *map(record_name, names)]
+        return [*names, *map(record_name, names), *(self.strata.names if self.strata else ())]
 
     @property
     def is_likelihood(self) -> bool:

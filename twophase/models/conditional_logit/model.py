@@ -33,6 +33,7 @@ from twophase.designs.population import population_of
 from twophase.designs.sample import Sample, check_design
 from twophase.models.arrays import ArrayInput
 from twophase.models.conditional_logit.aliquots import own_batches
+from twophase.models.conditional_logit.at_risk import check_at_risk
 from twophase.models.conditional_logit.data import ConditionalData
 from twophase.models.conditional_logit.results import ConditionalLogitResults
 from twophase.models.conditional_logit.sets import (
@@ -256,7 +257,8 @@ class ConditionalLogit(ConditionalData, tag="conditional logit"):
         maximum, infinite = self._search(start, maxiter)
         solution = ConditionalSolution(self, maximum.params, maximum.at).found_by(maximum)
         solution.diverging = infinite
-        solution.notes += [*self.aliquot_notes, *self.matched.report_doubts()]
+        doubts = [own.message for own in check_at_risk(self.matched) if own.is_concern]
+        solution.notes += [*self.aliquot_notes, *doubts]
         return solution
 
     def solution_at(self, params: Floats) -> ConditionalSolution:

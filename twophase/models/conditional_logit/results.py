@@ -14,6 +14,9 @@ from twophase._inputs.formulas.terms import Covariates
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.intervals import Intervals
+from twophase._support.warnings import WeightWarning
+from twophase.diagnostics.findings import Finding
+from twophase.models.conditional_logit.at_risk import SEVERAL_POPULATIONS, check_at_risk
 from twophase.models.conditional_logit.data import ConditionalData
 from twophase.models.conditional_logit.solution import ConditionalSolution
 from twophase.models.profiles import Profiles
@@ -51,6 +54,13 @@ class ConditionalLogitResults(SurvivalResults, tag="conditional logit fit"):
 
     def _strata(self) -> Groups | None:
         return None if self.model.has_design else self.model.strata
+
+    def _own_checks(self) -> tuple[list[Finding], list[pd.DataFrame]]:
+        return check_at_risk(self.model.matched), []
+
+    def _report_baseline(self) -> None:
+        if SEVERAL_POPULATIONS.message in self.notes:
+            SEVERAL_POPULATIONS.report(WeightWarning)
 
     def profiles(
         self, newdata: Any, *, extrapolate: bool = False, among: Ints | None = None

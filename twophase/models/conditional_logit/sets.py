@@ -14,7 +14,6 @@ from twophase._inputs.formulas.absorption import Compared
 from twophase._inputs.times import FollowUp, as_times, merge_rounding
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives
 from twophase._storage.stored import Stored
-from twophase._support.warnings import WeightWarning, warn
 from twophase.designs.nested.risk_set_design import RiskSetDesign, matched_design
 from twophase.designs.nested.sets import rows_of
 from twophase.designs.sample import Sample
@@ -25,10 +24,6 @@ from twophase.models.conditional_logit.time_scale import (
     read_time_scale,
 )
 from twophase.protocols.estimator import Replicate
-
-_ZIGZAG = 0.2  # how negatively successive steps must correlate; a mixture's reach 0.5
-_SURPRISING = 3.5  # standard errors
-_TIE_BREAKING, _FEW_TIES = 0.02, 5  # what other software's breaking of ties can explain
 
 
 @dataclass(frozen=True)
@@ -105,10 +100,6 @@ class MatchedRows(Stored):
         """Place the sets in time."""
         raise NotImplementedError
 
-    def report_doubts(self) -> list[str]:
-        """Warn of anything that makes the sets look wrongly described."""
-        return []
-
 
 def _arrange(sets: Ints, is_case: Bools, count: int) -> tuple[Ints, Ints, Ints]:
     """Return the members to keep, in order, and the numbers and sizes of their sets."""
@@ -178,39 +169,6 @@ class LabelledSets(MatchedRows, tag="labelled sets"):
         observed = np.tile([0.0, self.times.max()], (len(strata), 1))
         seen = np.ones(len(self.times))
         return Timeline(self.times, strata.codes, seen, 1.0, False, observed, delayed=False)
-
-    def report_doubts(self) -> list[str]:
-        """Warn where the numbers at risk seem to be of several matching strata."""
-        if self.times is None or self.log_weights is None:
-            return []
-        strata = (self.strata or Groups.single(len(self.times))).codes
-        at_risk = np.add.reduceat(np.exp(self.log_weights), self.starts).round()
-        if not _zigzags(at_risk, self.times, strata):
-            return []
-        message = (
-            "at_risk jumps up and down from one set's time to the next, as if the sets were "
-            "matched. Name the matched variables in strata(), or absolute risks will count the "
-            "hazard once for each stratum. Under calipers, use CoxPH with a design."
-        )
-        return [warn(WeightWarning, message)]
-
-
-def _zigzags(at_risk: Floats, times: Floats, strata: Ints) -> bool:
-    """Say whether a stratum's number differs at tied times, or its steps tend to undo each other.
-
-    One population's number does neither: it drifts.
-    """
-    order = np.lexsort((times, strata))
-    within = np.diff(strata[order]) == 0
-    steps, tied = np.diff(at_risk[order]), np.diff(times[order]) == 0
-    if (within & tied & (np.abs(steps) > _TIE_BREAKING * at_risk[order[1:]])).sum() > _FEW_TIES:
-        return True
-    steps = steps[within & (steps != 0)]
-    if not len(steps):
-        return False
-    steps -= steps.mean()
-    threshold = max(_ZIGZAG, _SURPRISING / np.sqrt(len(steps)))
-    return bool(-(steps[1:] @ steps[:-1]) > threshold * (steps @ steps))
 
 
 def _read_log_weights(groups: Groups, columns: dict[str, pd.Series]) -> Floats | None:

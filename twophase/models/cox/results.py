@@ -12,6 +12,7 @@ from scipy import stats
 from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.measures.hazard_influence import HazardInfluence
+from twophase.diagnostics.findings import Finding
 from twophase.models.cox.data import CoxData
 from twophase.models.cox.proportionality import proportional_hazards_test
 from twophase.models.cox.solution import CoxSolution
@@ -166,3 +167,17 @@ class CoxPHResults(SurvivalResults, tag="Cox fit"):
             raise ValueError("The model has no covariates to test.")
         cov_type = self.cov_type if self.bootstrap is None else "design"
         return proportional_hazards_test(self._errors, cov_type, transform, self.term_positions)
+
+    def _own_checks(self) -> tuple[list[Finding], list[pd.DataFrame]]:
+        times = self.model.endog[self.model.status]
+        if not len(self.params) or self.withheld.any() or not np.ptp(times) > 0:
+            return [], []
+        table = self.test_proportional_hazards()
+        finding = Finding.of_test(
+            "proportional hazards",
+            table["pvalue"].iloc[-1],
+            f"Effects change with time, that of {table['pvalue'].iloc[:-1].idxmin()} most clearly, "
+            "so the hazard ratios are averages. Use strata() or split_follow_up.",
+            "No effect clearly changes with time.",
+        )
+        return [finding], [table.rename_axis("proportional hazards")]

@@ -48,6 +48,9 @@ class HazardFit(Results):
     def _fit_baseline(self) -> Baseline:
         raise NotImplementedError
 
+    def _report_baseline(self) -> None:
+        """Warn, when the baseline is used, of a doubt that the coefficients do not share."""
+
     def _refit_baseline(self, replicate: Replicate, params: Floats) -> Floats:
         """Return the baseline's jumps in a bootstrap replicate that has these estimates."""
         raise NotImplementedError

@@ -75,6 +75,7 @@ class SurvivalResults(HazardFit):
         times. For standard errors, see ``cumulative_hazard``.
         """
         baseline = self.baseline
+        self._report_baseline()
         wanted = np.unique(baseline.times) if times is None else requested_times(times)
         count = 1 if baseline.strata is None else len(baseline.strata)
         _check_size(count, len(wanted))
@@ -107,6 +108,7 @@ class SurvivalResults(HazardFit):
     ) -> RiskRequest:
         """Read the arguments of a prediction."""
         baseline, wanted = self.baseline, requested_times(times)
+        self._report_baseline()
         if start is None and baseline.delayed:
             raise ValueError(
                 "After a fit with delayed entry, give start=: the time, such as the age, from which "
