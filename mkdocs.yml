@@ -21,6 +21,8 @@ nav:
       - guides/failed-assays-and-raking.md
       - guides/imputation.md
       - guides/sieve.md
+      - guides/diagnostics.md
+      - guides/own-estimators.md
   - Planning:
       - guides/planning.md
       - guides/simulation.md

@@ -22,6 +22,25 @@ PROFILES = pd.DataFrame(
 INTERVAL = ["se", "lower", "upper"]
 
 
+# Saved fits name the next three, as a user's would name their own code.
+def capped(x):
+    return np.minimum(x, 0.8)
+
+
+def mean_of_x(params, rows):
+    return [rows["x"] - params["mean"], (rows["x"] - params["mean"]) ** 2 - params["variance"]]
+
+
+class Exponential(tp.RegressionModel):
+    outcome_kind = "survival"
+
+    def score_rows(self, params, linear):
+        return self.exog * (self.status - np.exp(linear) * self.endog)[:, None]
+
+    def risk(self, params, linear, time):
+        return -np.expm1(-np.exp(linear) * time)
+
+
 def load(file):
     """Open a member of an archive as its user would."""
     if file.suffix == ".pickle":
@@ -114,6 +133,7 @@ OF_FITS = {
         fit.test_proportional_hazards(), "statistic df pvalue"
     ),
     "prediction limits": lambda fit: fit.get_prediction(PROFILES).conf_int(),
+    "own risks": lambda fit: fit.predict_risk(PROFILES, TIMES[0]),
     "marginal effects": lambda fit: fit.get_margeff().summary_frame().iloc[:, :6],
 }
 OF_OTHERS = {

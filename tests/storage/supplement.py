@@ -4,6 +4,7 @@ import json
 import pickle
 import tempfile
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pandas as pd
 from numpy.testing import assert_allclose
 
 import twophase as tp
-from tests.storage.readings import OF_FITS, load, read
+from tests.storage.readings import OF_FITS, Exponential, capped, load, mean_of_x, read
 from twophase._storage.schema import RECORDS
 from twophase._storage.stored import CLASSES
 from twophase.evaluation.cross_validation import TrainingWeights
@@ -41,12 +42,28 @@ def make_fits(data, design, matched, rng):
 
     def both_causes(formula, design, *arguments, **options):
         formulas = formula, "Surv(time, died) ~ z"
-        return [cox(formulas[0], data, design, *arguments, **options), cox(formulas[1], data, None)]
+        return [
+            cox(formulas[0], data, design, *arguments, **options),
+            cox(formulas[1], data, None, id="id"),
+        ]
 
     either = tp.CaseCohort.draw(
         data.assign(either=data["event"] | data["died"]), "either", fraction=0.3, id="id", rng=rng
     )
+    nested = tp.NestedCaseControl.draw(data, "time", "event", controls_per_case=3, id="id", rng=rng)
+    pulls = tp.pull_list(nested, 12, rng=rng)
+    assays = pulls.key.merge(data[["id", "x"]]).eval("x = x + batch / 10")[["code", "x"]]
+    in_batches = pulls.merge(data.drop(columns="x"), assays)
     fits = {
+        "aliquots": tp.ConditionalLogit.from_formula(SURVIVAL, in_batches, nested).fit(),
+        "another time scale": tp.ConditionalLogit.from_formula(
+            "Surv(later, event) ~ x + z", data.eval("later = 2 * time"), nested
+        ).fit(),
+        "own function": cox(f"Surv(time, event) ~ {capped.__name__}(x) + z", data, design),
+        "own equations": tp.EstimatingEquation(
+            mean_of_x, data, design, {"mean": 0.0, "variance": 1.0}
+        ).fit(),
+        "own model": Exponential.from_formula(SURVIVAL, data, design).fit(),
         "added comparisons": cox(f"Surv(time, event) ~ {comparisons}", data, design),
         "added comparisons, GLM": glm(f"event ~ {comparisons} + x"),
         "many strata": cox(STRATIFIED, data, design),
@@ -57,7 +74,7 @@ def make_fits(data, design, matched, rng):
             STRATIFIED, data, design, "bootstrap", estimator="prentice"
         ),
         "raked, strata": tp.rake(cox(STRATIFIED, data, design), impute="x ~ z"),
-        "fine matching": cox(f"{SURVIVAL} + age", data, matched),
+        "fine matching": cox(f"{SURVIVAL} + age", data, matched.smooth()),
         "weighted visits": tp.MarginalizedTransition.from_formula(
             "y ~ x + visit", visits, pattern, id="id", visit="visit", latent=None, estimator="wl"
         ).fit(),
@@ -78,9 +95,9 @@ def make_fits(data, design, matched, rng):
         ),
         "competing, raked": [
             tp.rake(cox(SURVIVAL, data, design), impute="x ~ z"),
-            cox("Surv(time, died) ~ z", data, None),
+            cox("Surv(time, died) ~ z", data, None, id="id"),
         ],
-        "competing, fine matching": both_causes(f"{SURVIVAL} + age", matched),
+        "competing, fine matching": both_causes(f"{SURVIVAL} + age", matched.smooth()),
     }
     return fits, pairs
 
@@ -155,11 +172,8 @@ def readings_of(fit):
     """Return the readings that a fit allows."""
     allowed = []
     for name in OF_FITS:
-        try:
-            read(fit, name)
-        except (AttributeError, ValueError):
-            continue
-        allowed.append(name)
+        with suppress(AttributeError, ValueError), np.errstate(invalid="ignore"):
+            allowed += [name] * bool(np.isfinite(read(fit, name)).all())
     return allowed
 
 

@@ -10,9 +10,10 @@ from numpy.testing import assert_allclose
 
 import twophase as tp
 from tests.storage.readings import classes_in, design_numbers, fit_numbers, load, read, undecoded
+from twophase._storage.schema import FORMAT_VERSION, RECORDS
 
 HERE = Path(__file__).parent
-ARCHIVES = [zipfile.Path(HERE / f"version-{n + 1}.zip") for n in range(1)]
+ARCHIVES = [zipfile.Path(HERE / f"version-{n + 1}.zip") for n in range(FORMAT_VERSION)]
 # Users only ever get subclasses of these.
 ABSTRACT = {
     *("Design", "AdjustedDesign", "CellDesign", "IndependentDesign", "MatchedRows"),
@@ -20,9 +21,13 @@ ABSTRACT = {
 }
 
 
+def label(file):
+    return f"{Path(file.root.filename).stem}-{file.at}"
+
+
 def saved(suffix):
     files = [file for archive in ARCHIVES for file in archive.iterdir() if file.suffix == suffix]
-    return pytest.mark.parametrize("file", files, ids=[file.name for file in files])
+    return pytest.mark.parametrize("file", files, ids=[label(file) for file in files])
 
 
 def numbers_when_saved(file):
@@ -55,7 +60,7 @@ def supplement(archive, name):
 
 
 READINGS = [
-    pytest.param(archive / name, reading, values, id=f"{name}-{reading}")
+    pytest.param(archive / name, reading, values, id=f"{label(archive / name)}-{reading}")
     for archive in ARCHIVES
     for name, readings in supplement(archive, "numbers").items()
     for reading, values in readings.items()
@@ -67,14 +72,22 @@ def test_intervals_tests_and_predictions(file, reading, when_saved):
     assert_allclose(read(load(file), reading), when_saved, rtol=1e-6, atol=1e-12, equal_nan=False)
 
 
-@pytest.mark.parametrize("archive", ARCHIVES, ids=[1])
-def test_every_class_of_the_release_is_held(archive):
-    bases = supplement(archive, "classes")
+def held_in(archive):
     files = [*archive.iterdir(), *(archive / "supplement").iterdir()]
-    held = set().union(*(classes_in(file) for file in files if file.suffix in (".json", ".pickle")))
+    return set().union(*(classes_in(file) for file in files if file.suffix in (".json", ".pickle")))
+
+
+def test_every_class_of_format_1_is_held():
+    bases, held = supplement(ARCHIVES[0], "classes"), held_in(ARCHIVES[0])
     only_bases = {base for name in held for base in bases[name]} - held
     assert held | only_bases == set(bases)
     assert only_bases == ABSTRACT
+
+
+def test_every_released_record_is_held_and_unchanged():
+    released = supplement(ARCHIVES[-1], "schema")
+    assert set(released) - held_in(ARCHIVES[-1]) == {"design", "model", "fit"}
+    assert {tag: RECORDS[tag] for tag in released} == released
 
 
 @pytest.mark.parametrize("estimator", ["self-prentice", "borgan-i"])

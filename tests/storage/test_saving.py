@@ -229,6 +229,17 @@ def test_a_reopened_fit_takes_the_columns_that_it_lacks_as_data():
         assert_allclose(given.to_frame(), own.to_frame())
 
 
+def test_a_reopened_competing_fit_asks_for_the_id_that_it_did_not_use():
+    data = cohort().assign(died=lambda d: (d["event"] == 0) & (d["id"] % 5 == 0))
+    fit = tp.CoxPH.from_formula(SURVIVAL, data, case_cohort(data)).fit()
+    death = tp.CoxPH.from_formula("Surv(time, died) ~ z", data).fit()
+    with pytest.raises(ValueError, match=r"rebuild\(data, id='id'\)"):
+        fit.absolute_risk(PROFILES, 4, competing=reopened(death))
+    mended = reopened(reopened(death).model.rebuild(data, id="id").fit())
+    risks = (fit.absolute_risk(PROFILES, 4, competing=own) for own in (death, mended))
+    assert_allclose(*risks)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="has neither modes nor plain links")
 def test_the_mode_is_kept_and_a_link_is_followed(tmp_path):
     design, key, link = case_cohort(cohort()), tmp_path / "key.json", tmp_path / "link.json"

@@ -174,6 +174,9 @@ def _ids(model: Model, name: Any) -> pd.Index | None:
     if name is None:
         return sample.index.take(rows)
     if model.frame is None or not has_column(model.frame, name):
-        raise ValueError(f"Competing fits must know their subjects alike; give each id={name!r}.")
+        raise ValueError(
+            f"Competing fits must know their subjects alike; give each id={name!r}. A reopened fit "
+            f"holds only the columns that it used: fit.model.rebuild(data, id={name!r}).fit()."
+        )
     subjects = Subjects.read(model.frame, name)
     return subjects.ids.take(subjects.of_row[rows])
