@@ -24,6 +24,7 @@ from twophase._support.messages import counted, some
 from twophase.designs.adjusted.subject_reader import refuse_placeholder
 from twophase.designs.alignment import align_cohort
 from twophase.designs.base import Design
+from twophase.designs.chance import BEYOND_CHANCE
 from twophase.designs.sample import Sample, check_design
 from twophase.missing.conditioning import Variable
 
@@ -86,7 +87,8 @@ class Members(Stored, tag="sieve members"):
         if not missing:
             return self, measured
         lacking = np.logical_or.reduce(list(missing.values()))
-        only_unmeasured = not measured[lacking].any() and (~measured).mean() ** lacking.sum() < 1e-3
+        chance = (~measured).mean() ** lacking.sum()
+        only_unmeasured = not measured[lacking].any() and chance < BEYOND_CHANCE
         if self.design is not None or only_unmeasured:
             counts = ", ".join(
                 f"{n!r} for {counted(f.sum(), 'subject')}" for n, f in missing.items()
