@@ -159,6 +159,22 @@ def test_cross_validation_covers_the_fitted_models_true_performance():
     check_coverage("cross-validation", breast, analysis, 0.0)
 
 
+@pytest.mark.parametrize("count", [3, 10])
+def test_cross_validation_of_pure_noise(count):
+    rng, covered = np.random.default_rng(count), []
+    names = [f"x{number}" for number in range(count)]
+    for _ in range(1000):
+        data = pd.DataFrame(rng.normal(size=(1500, count)), columns=names)
+        onset = rng.exponential(50, 1500)
+        data = data.assign(time=np.minimum(onset, 5), event=onset < 5)
+        design = tp.CaseCohort.draw(data, "event", 250, rng=rng)
+        fit = tp.CoxPH.from_formula(f"Surv(time, event) ~ {' + '.join(names)}", data, design).fit()
+        lower, upper = tp.evaluate(fit, cv=5, rng=rng)["concordance"].conf_int()
+        covered.append(lower < 0.5 < upper)
+    print(f"\n{count} coefficients: {np.mean(covered)}")
+    assert 0.93 <= np.mean(covered) <= 0.97
+
+
 TABLE_3 = {
     "nested": (nested, [0.903, 0.930, 0.972]),
     "nested, race": (partial(nested, match="white"), [0.901, 0.928, 0.971]),

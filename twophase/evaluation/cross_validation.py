@@ -159,12 +159,14 @@ def cross_validate(study: EvaluatedStudy, whole: Predictor, folds: Folds) -> Hel
 def fold_overlap(whole: Predictor, folds: int, slope_error: float) -> float:
     """Return the factor on standard errors for each fold's also having trained the others' models.
 
-    The variance grows by the ratio of the scores' estimation error to their spread. Each coefficient
-    but one adds the calibration slope's variance to that ratio.
+    The variance grows by the share of the scores' variance that is estimation error. In units of
+    the variance observed, each coefficient but one adds the calibration slope's variance to the
+    error, and the signal is whatever is left.
     """
     coefficients = int((np.ptp(whole.covariates.exog, axis=0) > 0).sum())
     noise = max(coefficients - 1, 0) * folds / (folds - 1) * np.nan_to_num(slope_error) ** 2
-    return float(np.sqrt(1 + noise))
+    signal = max(1 - noise, 0.0)
+    return float(np.sqrt(1 + noise / (signal + noise)))
 
 
 def _own_subset(model: Model) -> Bools:
