@@ -58,6 +58,16 @@ def test_the_sandwich_has_statsmodels_name_too():
     assert_allclose(model.fit(cov_type="HC0").bse, peer.bse, rtol=1e-6)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_use_t_chooses_the_normal(name):
+    case = CASES[name]
+    fit = fitted(name, "default").model.fit(use_t=False, **case.fit_options)
+    assert_allclose(fit.pvalues, 2 * stats.norm.sf(fit.tvalues.abs()))
+    assert_allclose(fit.conf_int().iloc[:, 1], fit.params + stats.norm.isf(0.025) * fit.bse)
+    assert_allclose(fit.t_test(np.eye(len(fit.params))).pvalue, fit.pvalues)
+    assert "z" in fit.summary_frame()
+
+
 def test_the_limits_say_their_scale(fit):
     limits, columns = fit.conf_int(0.1).to_numpy(), ["[0.05", "0.95]"]
     if fit.ratio_name:

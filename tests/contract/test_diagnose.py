@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -95,6 +96,13 @@ def test_a_column_that_is_not_named_changes_nothing():
         ]
 
     assert_array_equal(analyse(busy), analyse(data))
+
+
+def test_columns_that_cannot_be_compared_are_passed_over():
+    data = cohort().assign(lists=[[1]] * 700, raw=[b"\xff", b"\xfe"] * 350)
+    data["arrow"] = data["lists"].astype(pd.ArrowDtype(pa.list_(pa.int64())))
+    design = tp.NestedCaseControl.draw(data, "time", "event", id="id", rng=1)
+    assert design.diagnose(data).concerns == []
 
 
 def test_users_text_stays_text():

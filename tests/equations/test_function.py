@@ -6,6 +6,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
@@ -106,6 +107,7 @@ def test_units_do_not_matter(unit):
 def test_data_as_it_is_typed():
     typed = STUDY.astype({"x": object, "event": "int8"}).fillna({"x": "not done"})
     typed["lists"] = [[1]] * len(typed)
+    typed["arrow"] = typed["lists"].astype(pd.ArrowDtype(pa.list_(pa.int64())))
     assert_allclose(fit_of(logistic, START, typed).bse, fit_of(logistic, START).bse)
 
 
@@ -163,6 +165,32 @@ def test_what_would_give_a_wrong_error_is_refused(function, start, message):
         fit_of(function, start)
 
 
+@pytest.mark.parametrize("summary", ["mean", "median"])
+@pytest.mark.parametrize("seed", range(10))
+def test_an_unweighted_summary_is_refused_though_the_start_hides_it(seed, summary):
+    def standardized(params, rows):
+        high = rows["z"] > 0
+        risks = expit(params["a"] + params["b"] * high)
+        residual = rows["event"] - risks
+        pooled = risks.mean() if summary == "mean" else risks * (rows["x"] > rows["x"].median())
+        return [residual, residual * high, pooled - params["c"]]
+
+    with pytest.raises(ValueError, match="other subjects' rows"):
+        fit_of(standardized, START, DATA, tp.CaseControl.draw(DATA, "event", rng=seed))
+
+
+def test_a_function_whose_variables_have_changed_is_not_used_again():
+    cut = 0.0
+    fit = fit_of(lambda params, rows: (rows["z"] > cut) * (rows["x"] - params["m"]), {"m": 0})
+    summary, cut = str(fit.summary()), 1.0
+    for again in (fit.model.fit, fit.model.rebuild, lambda: tp.rake(fit, "x ~ proxy")):
+        with pytest.raises(ValueError, match="is not what this fit used"):
+            again()
+    assert str(fit.summary()) == summary
+    with pytest.raises(ValueError, match="no predictions"):
+        fit.predict(STUDY)
+
+
 @pytest.mark.parametrize("flip", [False, True])
 def test_separation_gives_no_standard_error(flip):
     data = DATA.assign(x=((DATA["event"] == 1) & (DATA["z"] > 1)) ^ flip).astype({"x": float})
@@ -187,7 +215,7 @@ def test_a_saved_fit_holds_its_columns_and_asks_for_its_function():
     with pytest.raises(ValueError, match="needs your own 'function'"):
         tp.rake(again, "x ~ 1")
     function = median
-    with pytest.raises(ValueError, match="is not the function"):
+    with pytest.raises(ValueError, match="is not what this fit used"):
         tp.rake(again, "x ~ 1")
     function = mean  # noqa: F841 (the fit finds it here)
     assert_allclose(tp.rake(again, "x ~ proxy", data=STUDY).bse, tp.rake(fit, "x ~ proxy").bse)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
+from scipy.special import expit
 
 import twophase as tp
 from tests.equations.weibull import TRUTH, Logistic, Weibull, make_cohort, sampled
@@ -117,3 +118,66 @@ def test_what_the_model_has_not_declared_is_refused():
         tp.RegressionModel.from_formula("x ~ z", COHORT).fit()
     with pytest.raises(ValueError, match="time="):
         FIT.predict_risk(COHORT)
+
+
+@pytest.mark.parametrize("remove_data", [False, True])
+def test_a_class_that_has_changed_is_not_used_again(remove_data, monkeypatch):
+    again = pickle.loads(pickle.dumps(FIT))
+    if remove_data:
+        again.remove_data()
+    score_rows = Weibull.score_rows
+    monkeypatch.setattr(Weibull, "risk", lambda self, params, linear, time: expit(linear))
+    with pytest.raises(ValueError, match=r"'Weibull\.risk' is not what this fit used"):
+        again.predict_risk(COHORT, 5)
+    monkeypatch.setattr(Weibull, "score_rows", lambda self, p, linear: score_rows(self, p, -linear))
+    with pytest.raises(ValueError, match="remove_data" if remove_data else "score_rows' is not"):
+        again.influence  # noqa: B018
+
+
+def test_a_score_that_summarises_the_rows_is_refused():
+    class Centred(Logistic):
+        def score_rows(self, params, linear):
+            return self.exog * (self.endog - expit(linear - linear.std()))[:, None]
+
+    with pytest.raises(ValueError, match="other subjects' rows"):
+        Centred.from_formula("event ~ x", DATA, DESIGN).fit()
+
+
+def test_a_setting_that_raking_would_lose_is_refused():
+    class Tempered(Logistic):
+        share = 1.0
+
+        def score_rows(self, params, linear):
+            return self.exog * (self.endog - self.share * expit(linear))[:, None]
+
+    model = Tempered.from_formula("event ~ x", DATA, DESIGN)
+    model.share = 0.9
+    with pytest.raises(ValueError, match="class attribute"):
+        tp.rake(model.fit(), "x ~ proxy")
+
+
+def test_a_model_that_needs_a_start_is_cross_validated():
+    class LogBinomial(Logistic):
+        def score_rows(self, params, linear):
+            return self.exog * ((self.endog - np.exp(linear)) / -np.expm1(linear))[:, None]
+
+        def risk(self, params, linear, time):
+            return np.exp(linear)
+
+    fit = LogBinomial.from_formula("event ~ I(x > 0)", DATA, DESIGN).fit([-2, 0])
+    assert tp.evaluate(fit, cv=3, rng=1)["auc"].estimate > 0.55
+
+
+def test_a_risk_that_is_certain_before_the_start_is_refused():
+    class Early(Weibull):
+        def risk(self, params, linear, time):
+            return -np.expm1(-40 - np.exp(linear) * time)
+
+    with pytest.raises(ValueError, match="is 1, to within rounding, by 1"):
+        tp.evaluate(Early.from_formula(FORMULA, DATA, DESIGN).fit(), 5, start=1)
+
+
+@pytest.mark.parametrize("time", [[1, 5], np.array([1, 5]), -1, np.nan])
+def test_a_risk_is_by_one_time(time):
+    with pytest.raises(ValueError, match="one number"):
+        FIT.predict_risk(COHORT[:2], time)

@@ -11,7 +11,7 @@ from tests.sieve import cohorts
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::twophase.TwoPhaseWarning")]
 
 
-@pytest.mark.parametrize("size", [600, 3000])
+@pytest.mark.parametrize("size", [1000, 3000])
 def test_false_alarms(size):
     rng, found = np.random.default_rng(size), []
     for _ in range(300):

@@ -142,6 +142,54 @@ def test_the_users_function_is_asked_for_and_checked(terms, remove_data):
     assert_array_equal(again.predict(PROFILES), fit.predict(PROFILES))
 
 
+def test_a_function_whose_variables_have_changed_does_not_predict():
+    cap = 1.0
+
+    def shrink(x):
+        return np.minimum(x, cap)
+
+    fit = tp.CoxPH.from_formula("Surv(time, event) ~ shrink(x) + z", cohort()).fit()
+    cap = 2.0
+    for again in (lambda: fit.predict(PROFILES), lambda: tp.evaluate(fit, cv=3)):
+        with pytest.raises(ValueError, match="'shrink' is not what this fit used"):
+            again()
+
+
+@pytest.mark.parametrize("size", [60, 700])
+def test_the_check_of_a_function_keeps_no_subjects_values(size):
+    def odd(names):
+        return names.str[-1].astype(int) % 2
+
+    def year(dates):
+        return dates.dt.year - 1950
+
+    data = cohort(size)
+    data["name"] = "PATIENT" + data["id"].astype(str)
+    data["born"] = pd.Timestamp("1940-01-01") + pd.to_timedelta(data["id"] % 997 * 7, "D")
+    by_name = tp.GLM.from_formula("y ~ odd(name)", data).fit()
+    by_date = tp.GLM.from_formula("y ~ year(born)", data).fit()
+    assert_array_equal(reopened(by_name).predict(data), by_name.predict(data))
+    stream = io.BytesIO()
+    by_name.save(stream, remove_data=True)
+    assert b"PATIENT" not in stream.getvalue()
+    with pytest.raises(ValueError, match="cannot be shown"):
+        pickle.loads(stream.getvalue()).predict(data)
+    again = reopened(by_date, remove_data=True)
+    [check] = again.model.terms.formula.checks.values()
+    assert not check.rows["born"].isin(data["born"]).any()
+    assert_array_equal(again.predict(data), by_date.predict(data))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_model_without_its_data_says_so(name):
+    fit = reopened(CASES[name].fit("x + z"), remove_data=True)
+    with pytest.raises(ValueError, match="remove_data"):
+        fit.model.fit()
+    if name.endswith("cox"):
+        with pytest.raises(ValueError, match="remove_data"):
+            fit.absolute_risk(PROFILES, 3)
+
+
 def at_module_level(x):
     return np.sqrt(np.abs(x))
 
@@ -227,6 +275,11 @@ def test_a_reopened_fit_takes_the_columns_that_it_lacks_as_data():
         own = tp.evaluate(fit, 4, censoring="~ group", **options)
         given = tp.evaluate(again, 4, censoring="~ group", data=shuffled, **options)
         assert_allclose(given.to_frame(), own.to_frame())
+
+    larger = fit.model.from_formula(f"{SURVIVAL} + group", data, fit.design).fit()
+    own = tp.added_value(fit, larger, 4, censoring="~ group")
+    given = tp.added_value(again, reopened(larger), 4, censoring="~ group", data=shuffled)
+    assert str(given.summary()) == str(own.summary())
 
 
 def test_a_reopened_competing_fit_asks_for_the_id_that_it_did_not_use():

@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from twophase._inputs.rows import Rows
+from twophase._numerics.arrays import Bools
 from twophase._storage.stored import Stored
 from twophase._support.warnings import caller_frame
 
 _LIBRARIES = ("builtins", "formulaic", "math", "numpy", "pandas", "patsy", "scipy", "statsmodels")
 _FEW_VALUES = 64
 _EXAMPLES = 256
+_COMMON = 5  # rows that share a value, for it to identify nobody
 
 
 def is_own_code(value: Any) -> bool:
@@ -69,16 +72,36 @@ class OwnCode(Stored, tag="own code"):
 
 
 def example_rows(columns: Mapping[str, pd.Series]) -> pd.DataFrame:
-    """Make up rows that span some columns, on which code can be tried. None is a real subject's."""
+    """Make up rows that span some columns, on which code can be tried."""
     examples, generator = {}, np.random.default_rng(0)
     for name, column in columns.items():
         values = column.drop_duplicates()
-        if values.dtype == np.float64 and len(values) > _FEW_VALUES:
+        has_many = len(values) > min(_FEW_VALUES, max(len(column) // _COMMON, 12))
+        if values.dtype == np.float64 and has_many:
             finite = column[np.isfinite(column)]
             knots = [float(f"{q:.3g}") for q in finite.quantile(np.linspace(0, 1, 17))]
             made_up = np.interp(np.linspace(0.1, 15.9, _EXAMPLES), np.arange(17), knots)
             gaps = [np.nan] * bool(column.isna().any())
             values = pd.Series([*gaps, *(made_up if (finite % 1).any() else made_up.round())])
+        elif has_many:
+            values = _common_or_made_up(column)
         # Each column has its own order, so that a row's values never came together.
         examples[name] = values.array.take(generator.permutation(_EXAMPLES) % len(values))
     return pd.DataFrame(examples)
+
+
+def _common_or_made_up(column: pd.Series) -> pd.Series:
+    if column.dtype.kind in "mM":
+        return pd.Series(
+            pd.interval_range(*column.quantile([0.02, 0.98]), periods=_EXAMPLES).mid
+        ).dt.floor("D")
+    return column[column.isin(column.value_counts().index[:_EXAMPLES])].drop_duplicates()
+
+
+def has_rare_values(examples: pd.DataFrame, data: Rows) -> Bools:
+    """Flag the examples with a value that some of the data's rows have, but only a few."""
+    is_rare = np.zeros(len(examples), dtype=bool)
+    for name, column in examples.items():
+        counts = data.cleaned(str(name)).value_counts()
+        is_rare |= column.isin(counts.index[counts.between(1, _COMMON - 1)]).to_numpy()
+    return is_rare

@@ -187,7 +187,7 @@ RECORDS: dict[str, Fields] = {
         "function: own code; columns: list of text; start: floats[q]; fingerprint: floats[k]",
         _MODEL,
     ),
-    "regression model": _fields("start: floats[q]", _LINEAR, _FOLLOWED),
+    "regression model": _fields("start: floats[q]; fingerprint: floats[k]?", _LINEAR, _FOLLOWED),
     # Fits
     "bootstrap": _fields("entropy: int; numbers: list of int; params: floats[B,p]"),
     "degrees of freedom": _fields(
@@ -218,7 +218,9 @@ RECORDS: dict[str, Fields] = {
     "sieve GLM fit": _fields("scale: float", _SIEVE_FIT),
     "sieve Cox fit": _fields("~baseline: baseline hazard; ~hazard: hazard estimate", _SIEVE_FIT),
     "equation fit": _FIT,
-    "regression fit": _fields("typical_time: float?", _FIT),
+    "regression fit": _fields(
+        "typical_time: float?; tried_linear: floats[k]; tried_risks: floats[j]?", _FIT
+    ),
     "pooled fit": _POOLED_FIT,
     "pooled Cox fit": _fields("~baseline: baseline hazard", _POOLED_FIT),
     # Measures, curves and tables

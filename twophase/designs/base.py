@@ -450,7 +450,8 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
             specs = list(data.columns.drop_duplicates(keep=False).difference(flags, sort=False))
             specs = [name for name in specs if name != self.subjects.id_name]
         values = self.cohort.by_subject(data, self.is_sampled, specs)
-        return [*self._check_balance(values), *self._check_own_rules(values)]
+        # The draw is what may be declared wrongly, and adjusted weights would hide that.
+        return [*self.as_drawn._check_balance(values), *self._check_own_rules(values)]
 
     def _check_own_rules(self, values: pd.DataFrame) -> list[Finding]:
         """Return the checks that are this kind of design's own, given a row for each subject."""

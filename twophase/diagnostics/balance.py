@@ -26,7 +26,7 @@ def as_scores(column: pd.Series, fraction: float) -> Floats:
     nothing = np.empty((len(column), 0))
     try:
         codes, levels = pd.factorize(column, sort=True)
-    except TypeError:  # as for lists
+    except (NotImplementedError, TypeError):  # as for lists
         return nothing
     if (codes < 0).any() or len(levels) < 2:
         return nothing

@@ -153,8 +153,8 @@ def added_value(
     are_fits = [is_fit(each) for each in (base, extended)]
     if all(are_fits) and id is None and subset is None:
         own = [given_own_data(unwrap(each), censoring, data, design) for each in (base, extended)]
-        if all(own):
-            (base, extended), data, design = own, None, None
+        if any(own):
+            base, extended, data, design = own[0] or base, own[1] or extended, None, None
     if cv is not None and (data is not None or method == "bootstrap"):
         raise ValueError("cv= is for two fits on their own data, with method='influence'.")
     fitted, test = None, None

@@ -129,6 +129,11 @@ class Model(Stored, Estimator, LikelihoodModel, tag="model"):
             fields["frame"] = self.frame.loc[:, self.frame.columns.isin(self.columns_used)]
         return fields
 
+    def without_data(self) -> Self:
+        """Return a copy that holds nothing about single subjects."""
+        terms = self.terms and self.terms.without_subjects(self.frame)
+        return self._replace(terms=terms, **dict.fromkeys(self._data_attr))
+
     @property
     def follow_up(self) -> FollowUp | None:
         """The analysed rows' entry times, exit times and events, where the outcome is a time."""
@@ -225,6 +230,7 @@ class Model(Stored, Estimator, LikelihoodModel, tag="model"):
     def rebuild(self, data: pd.DataFrame | None = None, **changes: Any) -> Self:
         """Return the same model on other data, or with other arguments, such as ``design=``."""
         formula = self.require_formula().formula
+        formula.require_same_code()
         options = {"design": self.design} | self.options | changes
         return self.from_formula(formula, self.frame if data is None else data, **options)
 
@@ -288,6 +294,7 @@ class Model(Stored, Estimator, LikelihoodModel, tag="model"):
             if cov_type is not None:
                 raise TypeError("Give cov_type once; start_params takes numbers.")
             cov_type, start_params = start_params, None
+        self.sample  # noqa: B018 (refuses once the data is removed)
         check_choice("method", str(method).lower(), METHODS)
         cov_type = self._choose_cov_type("robust" if cov_type == "HC0" else cov_type)
         count = check_replicates("replicates", REPLICATES if replicates is None else replicates)

@@ -292,6 +292,8 @@ class Results(Fit, tag="fit"):
         ``among`` gives the positions of the rows to read, if not all.
         """
         terms = self.model.terms
+        if terms is not None:
+            terms.formula.require_same_code()
         frame = self._as_frame(newdata)
         check_frame(frame, "newdata")
         known = self._strata()
@@ -463,7 +465,7 @@ class Results(Fit, tag="fit"):
             self._fields()  # computes what must outlive the data
             self._drop_subjects()
             # A copy, since other fits may share the model.
-            self.model = self.model._replace(**dict.fromkeys(self.model._data_attr))
+            self.model = self.model.without_data()
             kept = self._state()
             self.__dict__.clear()
             self.__dict__.update(kept)

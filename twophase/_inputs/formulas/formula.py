@@ -31,7 +31,12 @@ from twophase._inputs.formulas.operators import truth
 from twophase._inputs.formulas.parsing import Parsed, parse
 from twophase._inputs.formulas.probes import FAILURES, nearly_equal
 from twophase._inputs.formulas.syntax import needs_quoting
-from twophase._inputs.own_code import OwnCode, example_rows, is_own_code
+from twophase._inputs.own_code import (
+    OwnCode,
+    example_rows,
+    has_rare_values,
+    is_own_code,
+)
 from twophase._inputs.rows import Rows
 from twophase._inputs.snapshot import snapshot
 from twophase._inputs.times import FollowUp
@@ -284,23 +289,47 @@ class Formula(Stored, tag="formula"):
     def _find_own_code(self) -> None:
         """Take the user's code for a reopened formula, if it gives what it gave for the fit."""
         found = {n: own.find() for n, own in self.context.items() if isinstance(own, OwnCode)}
-        trial = replace(self, context=self.context | found)
         for expression in _expressions(self.parsed):
             names = [name for name in found if name in (*expression.values, *expression.functions)]
             check = self.checks.get(expression.text)
             if names and (check is None or check.values is None):
                 raise ValueError(
-                    f"{some(names)} cannot be shown to be what this fit used. Define it as it was "
-                    "before opening the file, or fit the model again."
+                    f"{some(names)} cannot be shown to be what this fit used. Fit the model again, "
+                    "with that term as a column if it is to be saved."
+                    + " For a file of twophase 0.1.0, define it before opening."
+                    * (check is None)
                 )
-            if names and check and check.values is not None:
-                values = trial._try(expression, check.rows, check.state)
-                if values is None or not nearly_equal(values, check.values):
-                    raise ValueError(
-                        f"{some(names)} is not what this fit used: {expression.text} now gives "
-                        "other values. Define it as it was, or fit the model again."
-                    )
+        replace(self, context=self.context | found).require_same_code()
         self.context.update(found)
+
+    def require_same_code(self) -> None:
+        """Refuse the user's code if it gives other values than it did, as when a global has changed."""
+        for expression in _expressions(self.parsed) if self.checks else ():
+            check, context = self.checks.get(expression.text), self._context_of(expression)
+            if (
+                check is None
+                or check.values is None
+                or any(isinstance(c, OwnCode) for c in context)
+            ):
+                continue
+            values = self._try(expression, check.rows, check.state)
+            if values is None or not nearly_equal(values, check.values):
+                used = (*expression.values, *expression.functions)
+                names = [n for n, own in self.context.items() if n in used and is_own_code(own)]
+                raise ValueError(
+                    f"{some(names)} is not what this fit used: {expression.text} now gives other "
+                    "values. Define it, and the variables that it reads, as they were; or make the "
+                    "model again."
+                )
+
+    def without_subjects(self, data: pd.DataFrame) -> Formula:
+        """Return the formula with no value in its checks that only a few of the data's rows have."""
+        checks = {}
+        for text, check in self.checks.items():
+            kept = ~has_rare_values(check.rows, Rows(data))
+            values = None if check.values is None or not kept.any() else check.values[kept]
+            checks[text] = CodeCheck(check.rows[kept].reset_index(drop=True), check.state, values)
+        return replace(self, checks=checks)
 
     def _fields(self) -> dict[str, Any]:
         context = {n: OwnCode.of(n, v) if is_own_code(v) else v for n, v in self.context.items()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from twophase._inputs.columns import Groups
 from twophase._inputs.formulas.absorption import Compared, absorbed_columns, matched_factors
@@ -174,6 +175,10 @@ class Terms(Stored, tag="terms"):
         if strata is not None and self.strata is not None:
             strata = known_groups(strata, self.strata)
         return self._assemble(factors, len(rows), strata)
+
+    def without_subjects(self, data: pd.DataFrame) -> Terms:
+        """Return the terms with nothing in them that could identify one of the data's rows."""
+        return replace(self, formula=self.formula.without_subjects(data))
 
     @property
     def has_b_spline(self) -> bool:

@@ -90,9 +90,6 @@ class AdjustedDesign(Design):
     def _own_tables(self) -> list[pd.DataFrame]:
         return self.parent._own_tables()
 
-    def _check_balance(self, values: pd.DataFrame) -> list[Finding]:
-        return self.parent._check_balance(values)  # the draw is what may be declared wrongly
-
     def _check_own_rules(self, values: pd.DataFrame) -> list[Finding]:
         return self.parent._check_own_rules(values)
 

@@ -86,7 +86,10 @@ def _comparable(column: pd.Series) -> Floats:
         column = (column - column.min()).dt.total_seconds()
     if holds_numbers(column):
         return np.nan_to_num(column.to_numpy(np.float64), posinf=np.nan, neginf=np.nan)
-    return pd.factorize(column.astype(str))[0].astype(np.float64)
+    try:
+        return pd.factorize(column)[0].astype(np.float64)
+    except (NotImplementedError, TypeError):  # as for lists
+        return np.full(len(column), np.nan)
 
 
 def _ranges(values: Floats, starts: Ints) -> Floats:

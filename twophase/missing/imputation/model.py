@@ -185,6 +185,7 @@ class MultipleImputation(ImputationData, tag="imputation model"):
         progress: bool | None = None,
         method: str = "newton",
         disp: bool = False,
+        use_t: bool = True,
     ) -> ResultsWrapper:
         """Impute, fit each completed data set, and pool.
 
@@ -199,14 +200,15 @@ class MultipleImputation(ImputationData, tag="imputation model"):
             The variance within each completed data set.
         n_jobs, progress
             The number of joblib workers, and whether to show a bar (by default, after a second).
-        method, disp
+        method, disp, use_t
             As in the other models' ``fit``.
         """
         check_choice("method", str(method).lower(), METHODS)
+        cov_type = "robust" if cov_type == "HC0" else cov_type
         check_choice("cov_type", cov_type, ("nonrobust", "robust"))
+        self.sample  # noqa: B018 (refuses once the data is removed)
         if imputations is not None:
             self._check_size(check_replicates("imputations", imputations))
-        self.sample  # noqa: B018 (refuses once the data is removed)
         joint, variables = self.joint, self.cohort.variables
         doubts = [note for own in self.findings() for note in own.report(ImputationWarning)]
         if imputations is None:
@@ -225,6 +227,7 @@ class MultipleImputation(ImputationData, tag="imputation model"):
                 every[number] = own
         results = self._pool(fits, imputed, cov_type, doubts)
         results.report_far_rows()
+        results.use_t = bool(use_t)
         if disp:
             print(results.describe_search())
         return results.wrapped()

@@ -196,6 +196,7 @@ class PooledCoxPHResults(PooledResults, SurvivalResults, tag="pooled Cox fit"):
         return self.analysis.baseline.center
 
     def _solutions(self) -> Iterator[CoxSolution]:
+        self.model.sample  # noqa: B018 (refuses once the data is removed)
         for number, params in enumerate(self.pooled.estimates):
             model = self.model.likelihood.completed(self._values(number))
             yield cast(CoxSolution, model.solution_at(params))

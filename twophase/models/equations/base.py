@@ -9,14 +9,24 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from twophase._inputs.formulas.probes import FAILURES, nearly_equal
 from twophase._numerics.arrays import Bools, Floats
-from twophase._numerics.roots import Linearization, find_root, is_nearly_linear
+from twophase._numerics.roots import Equations, Linearization, find_root, is_nearly_linear
 from twophase._support.messages import check_count, counted, some
 from twophase.models.base import CollinearError, Model
 from twophase.models.labels import read_params
 from twophase.protocols.estimator import MAXITER, Replicate, Solution
 
 MAX_PARAMETERS = 500
+_SPLITS = 4
+
+
+def changed_code(name: str) -> ValueError:
+    """Return the refusal of the user's code that no longer gives what it gave."""
+    return ValueError(
+        f"{name!r} is not what this fit used: it now gives other values. Define it, and the "
+        "variables that it reads, as they were; or make the model again."
+    )
 
 
 class EquationSolution(Solution):
@@ -44,15 +54,57 @@ class EquationModel(Model):
     Attributes
     ----------
     start : the starting values.
+    fingerprint : sums of the rows' values, which tell the user's code from other code.
     """
 
     is_weighted = True
     estimator = "ipw"
     start: Floats
+    fingerprint: Floats | None
 
-    def row_values(self, params: Floats) -> Floats:
-        """Return the analysed rows' unweighted values, rows by parameters."""
+    def row_values(self, params: Floats, among: Bools | None = None) -> Floats:
+        """Return the unweighted values, rows by parameters, of the analysed rows or some alone."""
         raise NotImplementedError
+
+    @property
+    def _code_name(self) -> str:
+        raise NotImplementedError
+
+    def _near_start(self, values_at: Equations) -> Floats:
+        """Return the values at the start and beside it, where no parameter of 0 hides a column."""
+        beside = self.start + 1e-3 * (np.abs(self.start) + 1e-3)
+        with np.errstate(all="ignore"):
+            return np.hstack([values_at(each) for each in (self.start, beside)])
+
+    def _require_same_code(self) -> None:
+        """Refuse code that has changed since it was first run, as when a global variable has."""
+        values = np.nan_to_num(self._near_start(self.row_values), posinf=0.0, neginf=0.0)
+        shares = 1 + np.cos(np.arange(len(values))) / 2
+        now = np.append(shares @ np.abs(values), shares @ np.maximum(values, 0))
+        if self.fingerprint is None:
+            self.fingerprint = now
+        if not np.allclose(now, self.fingerprint, rtol=1e-9, atol=0):
+            raise changed_code(self._code_name)
+
+    def _require_own_rows(self, point: Linearization) -> None:
+        """Refuse values that rest on an unweighted summary of the rows.
+
+        Such a summary differs between the subjects with high and with low values.
+        """
+        subjects = self.sample.subjects
+        totals = self.sample.by_subject(point.values[:, :_SPLITS]).T
+        for among in (subjects % 2 == 0, *((own > own.mean())[subjects] for own in totals)):
+            try:
+                with np.errstate(all="ignore"):
+                    alone = self.row_values(point.params, among) if among.any() else None
+            except FAILURES:  # some of the rows may lack a category
+                continue
+            if alone is not None and not all(map(nearly_equal, alone.T, point.values[among].T)):
+                raise ValueError(
+                    "A row's values depend on other subjects' rows, as they do with a mean or a "
+                    "rank, which would ignore the weights. Make that quantity a parameter with its "
+                    "own equation, or a column."
+                )
 
     def _as_values(self, returned: Any, index: pd.Index) -> Floats:
         """Read what the user's code returned for the rows of that index."""
@@ -102,10 +154,12 @@ class EquationModel(Model):
     def solve(self, start: Floats | None = None, maxiter: int = MAXITER) -> EquationSolution:
         """Find the estimates."""
         check_count("The number of parameters", len(self.param_names), limit=MAX_PARAMETERS)
+        self._require_same_code()
         weights, start = self._row_weights, self.start if start is None else start
         point, iterations, converged = find_root(self.row_values, weights, start, maxiter)
         solution = EquationSolution(self, point)
         solution.iterations, solution.converged = iterations, converged
+        self._require_own_rows(point)
         if converged and point.undetermined.any():
             names = some([self.param_names[place] for place in np.flatnonzero(point.undetermined)])
             raise CollinearError(
@@ -125,6 +179,7 @@ class EquationModel(Model):
 
     def solution_at(self, params: Floats) -> EquationSolution:
         """Describe the model at known estimates."""
+        self._require_same_code()
         with np.errstate(all="ignore"):
             return EquationSolution(
                 self, Linearization.at(self.row_values, self._row_weights, params)
@@ -132,6 +187,7 @@ class EquationModel(Model):
 
     def refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:
         """Return the estimates under other weights, and which of them were not found."""
+        self._require_same_code()
         weights = replicate.weights[self.sample.subjects]
         point, _, converged = find_root(self.row_values, weights, start, MAXITER)
         return point.params, point.undetermined | (not converged)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from typing import Any, NoReturn, Self
+from functools import cached_property, partial
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -13,14 +13,14 @@ from numpy.typing import ArrayLike
 
 from twophase._inputs.columns import Column, as_list, as_numbers
 from twophase._inputs.formulas.formula import Formula
-from twophase._inputs.formulas.probes import FAILURES, nearly_equal
+from twophase._inputs.formulas.probes import FAILURES
 from twophase._inputs.own_code import OwnCode
 from twophase._inputs.rows import Rows
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Bools, Floats
 from twophase._support.messages import some
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample, allows_several_rows
-from twophase.models.equations.base import EquationModel
+from twophase.models.equations.base import EquationModel, changed_code
 from twophase.models.equations.results import EquationResults
 
 EquationFunction = Callable[[pd.Series, pd.DataFrame], ArrayLike]
@@ -110,21 +110,16 @@ class EstimatingEquation(EquationModel, tag="estimating equation"):
             options={"id": id, "subset": subset},
         )
         sample.require_reach()
-        self.fingerprint = self._require_own_rows()
+        self.fingerprint = None
+        self._require_same_code()
 
-    def _call(self, function: EquationFunction, params: Floats, rows: pd.DataFrame) -> Floats:
+    def _call(self, rows: pd.DataFrame, params: Floats) -> Floats:
         labelled = _Params(params, self._names, copy=True)
-        return self._as_values(function(labelled, rows.copy()), rows.index)
+        return self._as_values(self._own_function(labelled, rows.copy()), rows.index)
 
     @cached_property
     def _names(self) -> pd.Index:
         return pd.Index(self.param_names)
-
-    def _tried(self, function: EquationFunction, rows: pd.DataFrame) -> Floats:
-        """Return the values at the start and beside it, where no parameter of 0 hides a column."""
-        beside = self.start + 1e-3 * (np.abs(self.start) + 1e-3)
-        with np.errstate(all="ignore"):
-            return np.hstack([self._call(function, each, rows) for each in (self.start, beside)])
 
     def _columns_read(self, rows: Rows) -> list[str]:
         """Find the columns without which the function fails or changes, by halving."""
@@ -132,11 +127,11 @@ class EstimatingEquation(EquationModel, tag="estimating equation"):
             name for name in rows.data.columns.drop_duplicates(keep=False) if isinstance(name, str)
         ]
         frame = _as_frame(rows, names)
-        expected = self._tried(self._own_function, frame)
+        expected = self._near_start(partial(self._call, frame))
 
         def needed(tried: list[str], others: list[str]) -> list[str]:
             with suppress(Exception):  # whatever the function raises without a column
-                found = self._tried(self._own_function, frame[others])
+                found = self._near_start(partial(self._call, frame[others]))
                 if np.array_equal(found, expected, equal_nan=True):
                     return []
             if len(tried) == 1:
@@ -150,44 +145,29 @@ class EstimatingEquation(EquationModel, tag="estimating equation"):
             raise ValueError("The function must compute its values from the columns of rows.")
         return read
 
-    def _require_own_rows(self) -> Floats:
-        """Refuse a function that sums over rows, unweighted; return what tells it from another."""
-        values, half = self._tried(self._own_function, self._rows), self.sample.subjects % 2 == 0
-        try:
-            alone = self._tried(self._own_function, self._rows[half])
-        except FAILURES:  # half of the rows may lack a category
-            alone = values[half]
-        if not all(map(nearly_equal, alone.T, values[half].T)):
-            raise ValueError(
-                "A row's values depend on other subjects' rows, as they do with a mean or a rank, "
-                "which would ignore the weights. Make that quantity a parameter with its own "
-                "equation, or a column."
-            )
-        return _fingerprint(values)
-
     @cached_property
     def _rows(self) -> pd.DataFrame:
         return _as_frame(Rows(self.frame, self.sample.rows), self.columns)
 
-    @cached_property
+    @property
     def _own_function(self) -> EquationFunction:
         """The function; in a reopened model, the user's of that name if it gives the same values."""
-        if not isinstance(self.function, OwnCode):
-            return self.function
-        found = self.function.find()
-        with suppress(*FAILURES):
-            now = _fingerprint(self._tried(found, self._rows))
-            if np.allclose(now, self.fingerprint, rtol=1e-9, atol=0):
-                self.function = found
-                return found
-        raise ValueError(
-            f"{self.function.name!r} is not the function that this fit used. Define it as it was, "
-            "or fit the model again."
-        )
+        if isinstance(self.function, OwnCode):
+            found = self.function.find()
+            try:
+                self._replace(function=found)._require_same_code()
+            except FAILURES as error:
+                raise changed_code(self.function.name) from error
+            self.function = found
+        return cast(EquationFunction, self.function)
 
-    def row_values(self, params: Floats) -> Floats:
-        """Return the analysed rows' unweighted values, rows by parameters."""
-        return self._call(self._own_function, params, self._rows)
+    def row_values(self, params: Floats, among: Bools | None = None) -> Floats:
+        """Return the unweighted values, rows by parameters, of the analysed rows or some alone."""
+        return self._call(self._rows if among is None else self._rows[among], params)
+
+    @property
+    def _code_name(self) -> str:
+        return self._named_function.name
 
     @property
     def column_formula(self) -> Formula:
@@ -203,6 +183,8 @@ class EstimatingEquation(EquationModel, tag="estimating equation"):
         start = dict(zip(self.param_names, self.start, strict=True))
         options = {"design": self.design, "start": start, **self.options}
         if "function" not in changes:
+            if self._sample is not None:
+                self._require_same_code()
             options |= {"function": self._own_function, "columns": self.columns}
         return type(self)(data=self.frame if data is None else data, **options | changes)
 
@@ -233,13 +215,8 @@ def _as_frame(rows: Rows, names: list[str]) -> pd.DataFrame:
     for name in names:
         columns[name] = rows.column(name, "columns").array
         if columns[name].dtype.name != "int64":  # which can index an array
-            with suppress(TypeError, ValueError):  # it may be of no use to the function
+            with suppress(
+                NotImplementedError, TypeError, ValueError
+            ):  # it may be of no use to the function
                 columns[name] = rows.cleaned(name).array
     return pd.DataFrame(columns, rows.index)
-
-
-def _fingerprint(values: Floats) -> Floats:
-    """Return positive sums that change with any row's values."""
-    values = np.nan_to_num(values, posinf=0.0, neginf=0.0)
-    shares = 1 + np.cos(np.arange(len(values))) / 2
-    return np.append(shares @ np.abs(values), shares @ np.maximum(values, 0))

@@ -13,15 +13,17 @@ from numpy.typing import ArrayLike
 
 from twophase._inputs.columns import Column
 from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.probes import FAILURES, nearly_equal
 from twophase._inputs.formulas.terms import Covariates, Terms
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.degrees import critical_value
+from twophase._storage.stored import attributes_of
 from twophase._support.messages import check_alpha, check_choice
 from twophase.designs.base import Design
 from twophase.designs.population import population_of
 from twophase.designs.sample import Sample, allows_several_rows
-from twophase.models.equations.base import EquationModel
+from twophase.models.equations.base import EquationModel, changed_code
 from twophase.models.equations.results import EquationResults
 from twophase.models.glm.family import GLMFamily
 from twophase.models.risks import LinearRisks
@@ -30,6 +32,7 @@ from twophase.protocols.estimator import Replicate
 from twophase.protocols.risk_model import Hazard, OutcomeKind, Risks
 
 _SMALLEST = 1e-300
+_CERTAIN = 23.0  # a cumulative hazard that leaves six digits of the chance of no event
 _STEP = 1e-5  # standard errors
 
 
@@ -56,10 +59,33 @@ class RegressionData(EquationModel):
         """Return each row's risk: by ``time`` from time 0, or with None of a binary outcome."""
         raise NotImplementedError(f"{type(self).__name__} must define risk(params, linear, time).")
 
-    def row_values(self, params: Floats) -> Floats:
-        """Return the analysed rows' unweighted scores."""
-        linear = self.predict(params) + (0.0 if self.offset is None else self.offset)
-        return self._as_values(self.score_rows(params, linear), self.sample.index[self.sample.rows])
+    def row_values(self, params: Floats, among: Bools | None = None) -> Floats:
+        """Return the unweighted scores, rows by parameters, of the analysed rows or some alone."""
+        model, index = self, self.sample.index[self.sample.rows]
+        if among is not None:
+            held = {name: vars(self)[name] for name in ("endog", "exog", *self._data_names)}
+            kept = {name: own[among] for name, own in held.items() if own is not None}
+            model, index = self._replace(**kept), index[among]
+        linear = model.predict(params) + (0.0 if model.offset is None else model.offset)
+        return self._as_values(model.score_rows(params, linear), index)
+
+    @property
+    def _code_name(self) -> str:
+        return f"{type(self).__name__}.score_rows"
+
+    def rebuild(self, data: pd.DataFrame | None = None, **changes: Any) -> Self:
+        """Return the same model on other data, or with other arguments, such as ``design=``."""
+        if self._sample is not None and self.fingerprint is not None:
+            self._require_same_code()
+            if self._state().keys() - attributes_of(type(self)).values():
+                try:
+                    super().rebuild()._replace(fingerprint=self.fingerprint)._require_same_code()
+                except FAILURES as error:
+                    raise ValueError(
+                        f"This makes the model again by {type(self).__name__}.from_formula, which "
+                        "loses a setting that you gave it. Make the setting a class attribute."
+                    ) from error
+        return super().rebuild(data, **changes)
 
     @property
     def follow_up(self) -> FollowUp | None:
@@ -89,7 +115,15 @@ class RegressionRisks(Risks):
         return -np.log1p(-np.minimum(risks, 1 - 1e-16))
 
     def _since_origin(self, time: float | None) -> Floats:
-        return self.hazard(time) - (self.hazard(self.origin) if self.origin else 0.0)
+        if not self.origin:
+            return self.hazard(time)
+        before = self.hazard(self.origin)
+        if before.max(initial=0.0) > _CERTAIN:
+            raise ValueError(
+                f"{type(self.model).__name__}.risk is 1, to within rounding, by {self.origin:g}, so "
+                "it gives no risk from then on. Measure time from nearer to that start."
+            )
+        return self.hazard(time) - before
 
     def risk(self, time: float | None) -> Floats:
         """Return the predicted risks."""
@@ -115,6 +149,19 @@ class RegressionResults(EquationResults, tag="regression fit"):
         super().__init__(model, *arguments)
         times = None if model.status is None else model.endog[model.status]
         self.typical_time = None if times is None else float(np.median(times))
+        linear = self.linear_predictor(model.covariates)
+        self.tried_linear = linear.mean() + linear.std() * np.linspace(-2, 2, 5)
+        self.tried_risks = self._try_risk()
+
+    def _try_risk(self) -> Floats | None:
+        """Return what tells the user's ``risk`` from another; None if it is not defined."""
+        times = [self.typical_time and self.typical_time * factor for factor in (0.5, 1, 2)]
+        try:
+            with np.errstate(all="ignore"):
+                found = [self.model.risk(self.params, self.tried_linear, time) for time in times]
+                return np.array(found, dtype=np.float64).ravel()
+        except (NotImplementedError, *FAILURES):  # a prediction will report it
+            return None
 
     @property
     def ratio_name(self) -> str | None:  # type: ignore[override]
@@ -133,6 +180,10 @@ class RegressionResults(EquationResults, tag="regression fit"):
         params: Floats,
         replicate: Replicate | None = None,
     ) -> RegressionRisks:
+        if self.tried_risks is not None:
+            now = self._try_risk()
+            if now is None or not nearly_equal(now, self.tried_risks):
+                raise changed_code(f"{type(self.model).__name__}.risk")
         return RegressionRisks(
             self.model, LinearRisks(covariates, params), origin, self.typical_time
         )
@@ -142,7 +193,7 @@ class RegressionResults(EquationResults, tag="regression fit"):
         rows, steps = risks.rows, _STEP * np.sqrt(self.covariance.diagonal()) + _SMALLEST
 
         def moved(step: Floats) -> Floats:
-            return self._risks(rows.covariates, risks.origin, rows.params + step).risk(time)
+            return replace(risks, rows=LinearRisks(rows.covariates, rows.params + step)).risk(time)
 
         return np.array([moved(step) - moved(-step) for step in np.diag(steps)]).T / (2 * steps)
 
@@ -175,6 +226,8 @@ class RegressionResults(EquationResults, tag="regression fit"):
         """
         if (time is None) == (self.outcome_kind == "survival"):
             raise ValueError("Give time= for a survival model, and for no other.")
+        if time is not None and (np.ndim(time) or not 0 <= time < np.inf):
+            raise ValueError("time must be one number, and not negative.")
         profiles = self.profiles(newdata)
         risks = self._risks(profiles.covariates, None, self.params)
         risk, (se, degrees) = risks.risk(time), self.combination_errors(self._slopes(risks, time))
@@ -187,8 +240,8 @@ class RegressionModel(RegressionData, tag="regression model"):
     """The base of your own regression model. Define ``score_rows`` and, to predict, ``risk``.
 
     The subclass then has ``from_formula``, the design's variance, the bootstrap, ``rake``,
-    ``evaluate`` and ``added_value``. Its parameters are the formula's coefficients, which start at
-    0, and then the further ones.
+    ``evaluate`` and ``added_value``. Its parameters are the formula's coefficients, and then the
+    further ones. The coefficients start at 0, unless ``fit`` is given ``start_params``.
 
     Attributes
     ----------
@@ -257,6 +310,7 @@ class RegressionModel(RegressionData, tag="regression model"):
         model.status, model.entry = (
             (follow_up.event, follow_up.entry) if follow_up else (None, None)
         )
+        model.fingerprint = None
         model.offset, model.has_offset = covariates.offset, covariates.offset is not None
         model.start = np.append(np.zeros(len(terms.names)), list(cls.further_params.values()))
         model._attach(

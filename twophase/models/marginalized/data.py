@@ -78,6 +78,11 @@ class MarginalizedData(Model):
         dependence = {"exog_transition": other.exog_transition, "exog_latent": other.exog_latent}
         return {"exog": other.exog, **dependence}
 
+    def without_data(self) -> Self:
+        """Return a copy that holds nothing about single subjects."""
+        parts = [own and own.without_subjects(self.frame) for own in self.dependence_terms]
+        return super().without_data()._replace(dependence_terms=parts)
+
     @property
     def is_weighted(self) -> bool:  # type: ignore[override]
         """Whether the likelihood has the design's weights."""
