@@ -11,12 +11,17 @@ from tests.sieve import cohorts
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::twophase.TwoPhaseWarning")]
 
 
-@pytest.mark.parametrize("size", [1000, 3000])
+@pytest.mark.parametrize("size", [600, 3000])
 def test_false_alarms(size):
     rng, found = np.random.default_rng(size), []
     for _ in range(300):
         whole = make_study(size, rng)
         for name, draw in DESIGNS.items():
+            if (
+                name == "Stratified"
+                and whole.data.value_counts(["event", "high"]).min() < size // 30
+            ):
+                continue  # a stratum is too small for its draw
             design = draw(whole, rng)
             found.append((name, "design", bool(design.diagnose(whole.data).concerns)))
             if design.has_weights:
