@@ -84,11 +84,11 @@ class ValueEncoder:
             numbers = np.zeros(len(values), np.asarray(values[~missing]).dtype)
             numbers[~missing] = values[~missing]
             return {"numbers": numbers, "missing": missing}
-        items = self.encode(
-            [None if gap else own for gap, own in zip(missing, values, strict=True)]
-        )
-        is_nullable = isinstance(dtype, pd.StringDtype) and dtype.na_value is pd.NA
-        return {"nullable text" if is_nullable else "values": items}
+        if isinstance(dtype, pd.StringDtype):
+            texts = values.to_numpy(object, na_value=None).tolist()
+            return {"nullable text" if dtype.na_value is pd.NA else "values": texts}
+        items = [None if gap else own for gap, own in zip(missing, values, strict=True)]
+        return {"values": self.encode(items)}
 
 
 def _masked(numbers: np.ndarray, missing: np.ndarray) -> Any:
