@@ -37,7 +37,7 @@ _ASSAYS_PER_STRATUM = 25
 
 
 class BuiltInDesigns:
-    """Makes each built-in design for one cohort. A sampler takes a budget and returns a ``Sampler``."""
+    """Makes each built-in design for one cohort. Each method takes a budget and returns a ``Sampler``."""
 
     def __init__(self, markers: MarkerGivenCohort, term: str, rng: np.random.Generator) -> None:
         self.markers, self.model, self.term = markers, markers.model, term

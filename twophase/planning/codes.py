@@ -22,7 +22,7 @@ _MODULUS = 97  # ISO 7064's check digits, which show any one wrong digit and any
 def draw_codes(
     count: int, contents: Iterable[Iterable[Any]], rng: np.random.Generator
 ) -> list[str]:
-    """Sampler codes from the seed and from the list's ``contents``, so that no other list has them."""
+    """Draw codes from the seed and from the list's ``contents``, so that no other list has them."""
     digest = hashlib.sha256(str(draw_entropy(rng)).encode())
     for values in contents:
         digest.update(json.dumps([_plain(value) for value in values]).encode())

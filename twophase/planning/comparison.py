@@ -95,7 +95,7 @@ class DesignComparison(Stored, tag="comparison of designs"):
         )
 
     def plot(self, measure: str | None = None, ax: Axes | None = None) -> Axes:
-        """Sampler a column of the table by design and estimator: the power, or the assays needed."""
+        """Draw a column of the table by design and estimator: the power, or the assays needed."""
         measure = measure or ("assays" if self.is_reverse else "power")
         check_choice("measure", measure, _LABELS)
         table = self.table.set_index(["design", "estimator"])
@@ -107,7 +107,7 @@ class DesignComparison(Stored, tag="comparison of designs"):
     def draw(
         self, design: str | None = None, estimator: str | None = None, *, rng: Seed = None
     ) -> Design:
-        """Sampler the real sample: of the first row, or of the first with that design and estimator."""
+        """Draw the real sample: of the first row, or of the first with that design and estimator."""
         if self.samplers is None:
             raise ValueError(
                 "The cohort is not saved with a comparison; run compare_designs again."

@@ -91,7 +91,7 @@ class AssumedMarker:
         options: Mapping[str, Any] | None = None,
         rng: Seed = None,
     ) -> pd.Series:
-        """Sampler the marker for a cohort, consistently with its outcomes, indexed like ``data``.
+        """Draw the marker for a cohort, consistently with its outcomes, indexed like ``data``.
 
         The arguments are those of ``compare_designs``.
         """
@@ -144,7 +144,7 @@ class MarkerGivenCohort:
         self.cumulative = total / _AVERAGED_STEPS
 
     def draw(self, rng: np.random.Generator) -> Floats:
-        """Sampler a marker for each subject."""
+        """Draw a marker for each subject."""
         uniforms = self.model.subjects.uniforms(rng)
         return self.centres + self.steps[(uniforms[:, None] > self.cumulative[:, :-1]).sum(axis=1)]
 

@@ -18,7 +18,7 @@ _MARKERS = "osD^v<>"
 def dot_plot(
     values: pd.Series, errors: pd.Series, label: str, target: float | None, ax: Axes | None
 ) -> Axes:
-    """Sampler values with 95% intervals: a line for the index's first level, a colour for its second."""
+    """Draw values with 95% intervals: a line for the index's first level, a colour for its second."""
     lines, names = values.index.get_level_values(0).factorize()
     colours, kinds = values.index.get_level_values(1).factorize()
     ax = get_axes(ax, (7.5, min(1.2 + len(names) * (0.25 + 0.07 * len(kinds)), 30.0)))

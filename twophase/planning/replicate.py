@@ -154,7 +154,7 @@ class Resampler:
             raise ValueError(f"size is {self.size:,}; the limit is {limit:,} rows.")
 
     def __call__(self, rng: np.random.Generator) -> pd.DataFrame:
-        """Sampler a cohort."""
+        """Draw a cohort."""
         drawn = rng.integers(len(self.counts), size=self.size)
         counts = self.counts[drawn]
         shifts = np.cumsum(self.counts)[drawn] - np.cumsum(counts)

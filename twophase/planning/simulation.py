@@ -198,7 +198,7 @@ class Simulation(Stored, tag="simulation"):
         terms: str | Sequence[str] | None = None,
         ax: Axes | None = None,
     ) -> Axes:
-        """Sampler one measure by analysis and term, with 95% Monte Carlo intervals."""
+        """Draw one measure by analysis and term, with 95% Monte Carlo intervals."""
         check_choice("measure", measure, MEASURES)
         frame = self._of_terms(terms).set_index(["analysis", "term"])
         target = {"bias": 0.0, "coverage": 1 - self.alpha, "efficiency": 1.0}.get(measure)

@@ -97,7 +97,7 @@ class Analyst:
     def __call__(
         self, draw: Sampler | None, estimator: str, everyone: Measured, rng: np.random.Generator
     ) -> dict[str, Any]:
-        """Sampler a sample, hide the marker outside it, and fit. No ``draw`` means everyone."""
+        """Draw a sample, hide the marker outside it, and fit. No ``draw`` means everyone."""
         if draw is None:
             return {"": everyone.fit, _ASSAYS: len(self.model.subjects)}
         name, design = self.model.name, draw(rng=rng)

@@ -30,12 +30,12 @@ class Held:
         return cls(np.zeros((0, 0)))
 
     @classmethod
-    def flat_among(cls, basis: Floats, outcome_dependent: Bools, information: Floats) -> Held:
+    def flat_among(cls, basis: Floats, may_be_infinite: Bools, information: Floats) -> Held:
         """Hold the combinations of some of the model's parameters that have no information left.
 
         The others are not examined, since nearly collinear terms have little information too.
         """
-        span = np.linalg.qr(np.linalg.pinv(basis)[:, outcome_dependent])[0]
+        span = np.linalg.qr(np.linalg.pinv(basis)[:, may_be_infinite])[0]
         values, vectors = np.linalg.eigh(span.T @ information @ span)
         return cls(span @ vectors[:, np.abs(values) < FLAT])
 

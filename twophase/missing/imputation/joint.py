@@ -142,7 +142,7 @@ class Joint:
                 first = begun.seen.complete_information
             begun = self._hold_flat(begun, first, infinite)
             objective = begun.objective
-            found = self.solve(begun, tol=1.0 if number else 10.0, maxiter=30)
+            found = self._maximize(begun, tol=1.0 if number else 10.0, maxiter=30)
             at, before = begun if number else found.at, if_hidden
             self.location = self.location.updated(objective.seen.scores, at.seen.weights)
             if_hidden = if_hidden.updated(objective.hidden.scores, at.hidden.weights)
@@ -153,7 +153,7 @@ class Joint:
             )
             if (self.converged or number == _ROUNDS - 1) and not _is_finished(found):
                 # To tell a slow finish from separation, which a later round will hold.
-                found = self.solve(found.at, tol=1e-9, maxiter=_FINISHING_STEPS)
+                found = self._maximize(found.at, tol=1e-9, maxiter=_FINISHING_STEPS)
                 params = found.params
             if self.converged and _is_finished(found):
                 break
@@ -168,10 +168,10 @@ class Joint:
             (basis @ invert_information(self._held.stiffened(matrix)) * basis).sum(axis=1)
             for matrix in (information, first[own, own])
         )
-        outcome_dependent = infinite | self._held.involves(basis) | (now > _FADED * before)
-        if not outcome_dependent.any():
+        may_be_infinite = infinite | self._held.involves(basis) | (now > _FADED * before)
+        if not may_be_infinite.any():
             return at
-        self._held = Held.flat_among(basis, outcome_dependent, information)
+        self._held = Held.flat_among(basis, may_be_infinite, information)
         return at.holding(self._held)
 
     def _refresh(self, nodes: Nodes, params: Floats) -> Floats:
@@ -180,9 +180,7 @@ class Joint:
         own = self.outcome.refresh(nodes.prepared, own, lambda each: normalize(each + log_prior)[0])
         return np.append(own, theirs)
 
-    def solve(self, start: ObjectiveAt, tol: float, maxiter: int) -> Maximum[ObjectiveAt]:
-        """Find the estimates."""
-
+    def _maximize(self, start: ObjectiveAt, tol: float, maxiter: int) -> Maximum[ObjectiveAt]:
         def objective(params: Floats) -> ObjectiveAt:
             is_start = np.array_equal(params, start.params)
             return start if is_start else start.objective(params, start.metric)
