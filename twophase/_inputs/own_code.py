@@ -15,6 +15,7 @@ import pandas as pd
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools
 from twophase._storage.stored import Stored
+from twophase._support.messages import some
 from twophase._support.warnings import caller_frame
 
 _LIBRARIES = ("builtins", "formulaic", "math", "numpy", "pandas", "patsy", "scipy", "statsmodels")
@@ -105,3 +106,11 @@ def has_rare_values(examples: pd.DataFrame, data: Rows) -> Bools:
         counts = data.cleaned(str(name)).value_counts()
         is_rare |= column.isin(counts.index[counts.between(1, _COMMON - 1)]).to_numpy()
     return is_rare
+
+
+def changed_code(names: list[str], what: str = "it") -> ValueError:
+    """Return the refusal of the user's code that no longer gives what it gave."""
+    return ValueError(
+        f"{some(names)} is not what this fit used: {what} now gives other values. Define it, and the "
+        "variables that it reads, as they were; or make the model again."
+    )

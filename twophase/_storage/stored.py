@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self, cast
@@ -46,7 +46,8 @@ class Stored:
         fields, attributes = {}, attributes_of(type(self))
         for name in RECORDS[self._tag]:
             own = name.removeprefix("~")
-            with suppress(*[ValueError] * (own != name)), np.errstate(all="ignore"):
+            may_refuse = nullcontext() if own == name else suppress(ValueError)
+            with may_refuse, np.errstate(all="ignore"):
                 fields[own] = getattr(self, attributes[own])
         return fields
 

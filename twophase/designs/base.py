@@ -16,7 +16,6 @@ from twophase._inputs.columns import Column, Columns, as_list
 from twophase._inputs.not_a_column import NotAColumn
 from twophase._inputs.subjects import Subjects
 from twophase._numerics.arrays import Bools, Floats, Ints
-from twophase._numerics.degrees import column_degrees
 from twophase._storage.files import load_json, to_json, write_atomically
 from twophase._storage.stored import Stored
 from twophase._support.messages import refuse_unused
@@ -25,7 +24,7 @@ from twophase._support.report import Contents, Report
 from twophase.designs.cohort import Cohort
 from twophase.designs.influence import per_sampled_subject
 from twophase.designs.reach import Analysis, Reach
-from twophase.diagnostics.balance import as_scores, compare_columns, two_sided
+from twophase.diagnostics.balance import check_balance
 from twophase.diagnostics.diagnosis import Diagnosis
 from twophase.diagnostics.findings import Finding
 from twophase.protocols.estimator import Replicate
@@ -464,23 +463,9 @@ class Design(Stored, NotAColumn, ABC, tag="design"):
     def _check_balance(self, values: pd.DataFrame) -> list[Finding]:
         if not self.has_weights or len(self.subjects) < self.cohort_size:
             return []
-        weights, reached = self.sample_weights, self.inclusion != 0
-
-        def pvalues(scores: Floats) -> Floats:
-            means = weights @ scores[self.sample] / weights.sum()
-            influence = (scores[self.sample] - means) / weights.sum()
-            variances = np.einsum("ij,ij->j", influence, self.phase_two(influence))
-            degrees = column_degrees(influence * weights[:, None])
-            return two_sided(means - scores[reached].mean(axis=0), variances, degrees)
-
-        fraction = self.effective_sample_size / self.cohort_size
-        return compare_columns(
-            "balance",
-            {name: as_scores(column, fraction) for name, column in values.items()},
-            pvalues,
-            "The weighted sample differs from the cohort in {}. If that was known before the draw, "
-            "selection may have used it: declare it, or check the probabilities.",
-            "The weighted sample is like the cohort in {}.",
+        fraction, reached = self.effective_sample_size / self.cohort_size, self.inclusion != 0
+        return check_balance(
+            values, reached, self.sample, self.sample_weights, self.phase_two, fraction
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -10,7 +10,8 @@ import pandas as pd
 from scipy.special import stdtr
 
 from twophase._inputs.columns import holds_numbers
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.degrees import column_degrees
 from twophase._support.messages import some
 from twophase.diagnostics.findings import DOUBTFUL, Finding
 
@@ -58,6 +59,33 @@ def compare_columns(
             check, smallest, doubt.format(doubted), otherwise.format(some(found)), tests
         )
     ]
+
+
+def check_balance(
+    values: pd.DataFrame,
+    reached: Bools,
+    sample: Ints,
+    weights: Floats,
+    phase_two: Callable[[Floats], Floats],
+    fraction: float,
+) -> list[Finding]:
+    """Compare a weighted sample with the subjects whom its draw could have ``reached``."""
+
+    def pvalues(scores: Floats) -> Floats:
+        means = weights @ scores[sample] / weights.sum()
+        influence = (scores[sample] - means) / weights.sum()
+        variances = np.einsum("ij,ij->j", influence, phase_two(influence))
+        degrees = column_degrees(influence * weights[:, None])
+        return two_sided(means - scores[reached].mean(axis=0), variances, degrees)
+
+    return compare_columns(
+        "balance",
+        {name: as_scores(column, fraction) for name, column in values.items()},
+        pvalues,
+        "The weighted sample differs from the cohort in {}. If that was known before the draw, "
+        "selection may have used it: declare it, or check the probabilities.",
+        "The weighted sample is like the cohort in {}.",
+    )
 
 
 def two_sided(differences: Floats, variances: Floats, degrees: Floats | float = np.inf) -> Floats:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -143,6 +143,11 @@ class Model(Stored, Estimator, LikelihoodModel, tag="model"):
     def covariates(self) -> Covariates:
         """The analysed rows' covariates."""
         return Covariates(self.exog, self.offset, self.strata)
+
+    @cached_property
+    def row_weights(self) -> Floats:
+        """The number of the cohort's rows that each analysed row stands for."""
+        return self.sample.weights[self.sample.subjects]
 
     @property
     def nobs(self) -> int:

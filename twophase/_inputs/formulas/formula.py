@@ -33,6 +33,7 @@ from twophase._inputs.formulas.probes import FAILURES, nearly_equal
 from twophase._inputs.formulas.syntax import needs_quoting
 from twophase._inputs.own_code import (
     OwnCode,
+    changed_code,
     example_rows,
     has_rare_values,
     is_own_code,
@@ -229,7 +230,7 @@ class Formula(Stored, tag="formula"):
         extrapolate: bool = False,
     ) -> Any:
         """Evaluate code on some rows. It learns into an empty ``state``, and reads from any other."""
-        if any(isinstance(value, OwnCode) for value in self._context_of(expression)):
+        if self._awaited(expression):
             self._find_own_code()
         evaluation = self._evaluation(expression, rows, state, functions or {}, extrapolate)
         columns = {name: rows.cleaned(name) for name in evaluation.names}
@@ -263,9 +264,13 @@ class Formula(Stored, tag="formula"):
         values, callables = built_in | self.context, {**built_in, **own, **supplied}
         return Evaluation(expression, rows, names, values, callables, state, supplied, extrapolate)
 
-    def _context_of(self, expression: Expression) -> list[Any]:
+    def _context_of(self, expression: Expression) -> dict[str, Any]:
         names = (*expression.values, *expression.functions) if self.context else ()
-        return [self.context[name] for name in names if name in self.context]
+        return {name: own for name, own in self.context.items() if name in names}
+
+    def _awaited(self, expression: Expression) -> list[str]:
+        """Name the user's code in an expression that a reopened formula has yet to find."""
+        return [n for n, own in self._context_of(expression).items() if isinstance(own, OwnCode)]
 
     def record_checks(self, rows: Rows, states: dict[str, State]) -> None:
         """Record what the user's own code gives, for a formula that has learnt already."""
@@ -273,7 +278,7 @@ class Formula(Stored, tag="formula"):
             self._record_check(expression, rows, states.get(expression.text, {}))
 
     def _record_check(self, expression: Expression, rows: Rows, state: State) -> None:
-        is_due = any(map(is_own_code, self._context_of(expression)))
+        is_due = any(map(is_own_code, self._context_of(expression).values()))
         if is_due and expression.text not in self.checks:
             examples = example_rows({n: rows.cleaned(n) for n in self.columns_of([expression])})
             values = self._try(expression, examples, state)
@@ -290,14 +295,12 @@ class Formula(Stored, tag="formula"):
         """Take the user's code for a reopened formula, if it gives what it gave for the fit."""
         found = {n: own.find() for n, own in self.context.items() if isinstance(own, OwnCode)}
         for expression in _expressions(self.parsed):
-            names = [name for name in found if name in (*expression.values, *expression.functions)]
-            check = self.checks.get(expression.text)
+            names, check = self._awaited(expression), self.checks.get(expression.text)
             if names and (check is None or check.values is None):
+                hint = "" if check else " For a file of twophase 0.1.0, define it before opening."
                 raise ValueError(
                     f"{some(names)} cannot be shown to be what this fit used. Fit the model again, "
-                    "with that term as a column if it is to be saved."
-                    + " For a file of twophase 0.1.0, define it before opening."
-                    * (check is None)
+                    f"with that term as a column if it is to be saved.{hint}"
                 )
         replace(self, context=self.context | found).require_same_code()
         self.context.update(found)
@@ -305,22 +308,13 @@ class Formula(Stored, tag="formula"):
     def require_same_code(self) -> None:
         """Refuse the user's code if it gives other values than it did, as when a global has changed."""
         for expression in _expressions(self.parsed) if self.checks else ():
-            check, context = self.checks.get(expression.text), self._context_of(expression)
-            if (
-                check is None
-                or check.values is None
-                or any(isinstance(c, OwnCode) for c in context)
-            ):
+            check = self.checks.get(expression.text)
+            if check is None or check.values is None or self._awaited(expression):
                 continue
             values = self._try(expression, check.rows, check.state)
             if values is None or not nearly_equal(values, check.values):
-                used = (*expression.values, *expression.functions)
-                names = [n for n, own in self.context.items() if n in used and is_own_code(own)]
-                raise ValueError(
-                    f"{some(names)} is not what this fit used: {expression.text} now gives other "
-                    "values. Define it, and the variables that it reads, as they were; or make the "
-                    "model again."
-                )
+                names = [n for n, own in self._context_of(expression).items() if is_own_code(own)]
+                raise changed_code(names, expression.text)
 
     def without_subjects(self, data: pd.DataFrame) -> Formula:
         """Return the formula with no value in its checks that only a few of the data's rows have."""

@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from twophase._inputs.formulas.probes import FAILURES, nearly_equal
+from twophase._inputs.own_code import changed_code
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.roots import Equations, Linearization, find_root, is_nearly_linear
 from twophase._support.messages import check_count, counted, some
@@ -19,14 +20,6 @@ from twophase.protocols.estimator import MAXITER, Replicate, Solution
 
 MAX_PARAMETERS = 500
 _SPLITS = 4
-
-
-def changed_code(name: str) -> ValueError:
-    """Return the refusal of the user's code that no longer gives what it gave."""
-    return ValueError(
-        f"{name!r} is not what this fit used: it now gives other values. Define it, and the "
-        "variables that it reads, as they were; or make the model again."
-    )
 
 
 class EquationSolution(Solution):
@@ -84,7 +77,7 @@ class EquationModel(Model):
         if self.fingerprint is None:
             self.fingerprint = now
         if not np.allclose(now, self.fingerprint, rtol=1e-9, atol=0):
-            raise changed_code(self._code_name)
+            raise changed_code([self._code_name])
 
     def _require_own_rows(self, point: Linearization) -> None:
         """Refuse values that rest on an unweighted summary of the rows.
@@ -135,13 +128,9 @@ class EquationModel(Model):
         """Whether intervals take their degrees of freedom from the influence values."""
         return self.design is not None
 
-    @cached_property
-    def _row_weights(self) -> Floats:
-        return self.sample.weights[self.sample.subjects]
-
     def score_obs(self, params: ArrayLike) -> Floats:
         """Return each analysed row's weighted values."""
-        return self._row_weights[:, None] * self.row_values(read_params(params, self.param_names))
+        return self.row_weights[:, None] * self.row_values(read_params(params, self.param_names))
 
     def score(self, params: ArrayLike) -> Floats:
         """Return the sum that the estimates make zero."""
@@ -155,7 +144,7 @@ class EquationModel(Model):
         """Find the estimates."""
         check_count("The number of parameters", len(self.param_names), limit=MAX_PARAMETERS)
         self._require_same_code()
-        weights, start = self._row_weights, self.start if start is None else start
+        weights, start = self.row_weights, self.start if start is None else start
         point, iterations, converged = find_root(self.row_values, weights, start, maxiter)
         solution = EquationSolution(self, point)
         solution.iterations, solution.converged = iterations, converged
@@ -182,7 +171,7 @@ class EquationModel(Model):
         self._require_same_code()
         with np.errstate(all="ignore"):
             return EquationSolution(
-                self, Linearization.at(self.row_values, self._row_weights, params)
+                self, Linearization.at(self.row_values, self.row_weights, params)
             )
 
     def refit(self, replicate: Replicate, start: Floats) -> tuple[Floats, Bools]:

@@ -14,13 +14,13 @@ from numpy.typing import ArrayLike
 from twophase._inputs.columns import Column, as_list, as_numbers
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.probes import FAILURES
-from twophase._inputs.own_code import OwnCode
+from twophase._inputs.own_code import OwnCode, changed_code
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Bools, Floats
 from twophase._support.messages import some
 from twophase.designs.base import Design
 from twophase.designs.sample import Sample, allows_several_rows
-from twophase.models.equations.base import EquationModel, changed_code
+from twophase.models.equations.base import EquationModel
 from twophase.models.equations.results import EquationResults
 
 EquationFunction = Callable[[pd.Series, pd.DataFrame], ArrayLike]
@@ -157,7 +157,7 @@ class EstimatingEquation(EquationModel, tag="estimating equation"):
             try:
                 self._replace(function=found)._require_same_code()
             except FAILURES as error:
-                raise changed_code(self.function.name) from error
+                raise changed_code([self.function.name]) from error
             self.function = found
         return cast(EquationFunction, self.function)
 

@@ -15,6 +15,7 @@ from twophase._inputs.columns import Column
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.formulas.probes import FAILURES, nearly_equal
 from twophase._inputs.formulas.terms import Covariates, Terms
+from twophase._inputs.own_code import changed_code
 from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.degrees import critical_value
@@ -23,7 +24,7 @@ from twophase._support.messages import check_alpha, check_choice
 from twophase.designs.base import Design
 from twophase.designs.population import population_of
 from twophase.designs.sample import Sample, allows_several_rows
-from twophase.models.equations.base import EquationModel, changed_code
+from twophase.models.equations.base import EquationModel
 from twophase.models.equations.results import EquationResults
 from twophase.models.glm.family import GLMFamily
 from twophase.models.risks import LinearRisks
@@ -59,9 +60,13 @@ class RegressionData(EquationModel):
         """Return each row's risk: by ``time`` from time 0, or with None of a binary outcome."""
         raise NotImplementedError(f"{type(self).__name__} must define risk(params, linear, time).")
 
+    @cached_property
+    def _index(self) -> pd.Index:
+        return self.sample.index[self.sample.rows]
+
     def row_values(self, params: Floats, among: Bools | None = None) -> Floats:
         """Return the unweighted scores, rows by parameters, of the analysed rows or some alone."""
-        model, index = self, self.sample.index[self.sample.rows]
+        model, index = self, self._index
         if among is not None:
             held = {name: vars(self)[name] for name in ("endog", "exog", *self._data_names)}
             kept = {name: own[among] for name, own in held.items() if own is not None}
@@ -183,7 +188,7 @@ class RegressionResults(EquationResults, tag="regression fit"):
         if self.tried_risks is not None:
             now = self._try_risk()
             if now is None or not nearly_equal(now, self.tried_risks):
-                raise changed_code(f"{type(self.model).__name__}.risk")
+                raise changed_code([f"{type(self.model).__name__}.risk"])
         return RegressionRisks(
             self.model, LinearRisks(covariates, params), origin, self.typical_time
         )

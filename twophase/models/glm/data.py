@@ -72,11 +72,6 @@ class GLMData(Model):
         return np.where(self.endog == 1, self._fractions[:, 1], self._fractions[:, 0])
 
     @cached_property
-    def row_weights(self) -> Floats:
-        """The number of the cohort's rows that each analysed row stands for."""
-        return self.sample.weights[self.sample.subjects]
-
-    @cached_property
     def standardized(self) -> Standardized:
         """The model on the scale that it is fitted on."""
         offset = self.offset
