@@ -14,11 +14,11 @@ import numpy as np
 from scipy.special import chdtrc, chdtri
 
 from twophase._numerics.arrays import Floats, group_sums
+from twophase._numerics.forward_selection import select_forward
 from twophase._numerics.newton import solve_information
 from twophase._numerics.sieve.fit import ROUGH_ACCURACY, SieveFit, StandardisedSieve
 from twophase._numerics.sieve.mixture import add_term_information
 from twophase._numerics.sieve.problem import Products, SieveProblem
-from twophase._numerics.sieve.selection import select_forward
 
 _LEVEL = 1e-3  # of all the tests together
 _MOST_TERMS = 8

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twophase._numerics.arrays import Bools, Floats, Ints
-from twophase._numerics.sieve.growth import independent_rows
+from twophase._numerics.tilt.terms import independent_rows
 from twophase._storage.stored import Stored
 from twophase._support.messages import counted, some
 from twophase.designs.base import Design
