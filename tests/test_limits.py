@@ -19,7 +19,7 @@ fit = cox(formula, data, design).fit()
 assert fit.absolute_risk(data, [5, 10])["se"].notna().all()
 visits = pd.DataFrame({"id": 1, "visit": range(3000), "y": np.arange(3000) % 2})
 imputation = {"model": tp.CoxPH, "impute": "marker ~ age"}
-several = {"model": tp.CoxPH, "impute": ["marker ~ age", "I(menarche) ~ age"]}
+surface = "Surv(time, event) ~ bs(marker, df=12):bs(age, df=20)"
 splines = "bs(age, df=4) + bs(id, df=4) + bs(id % 99, df=4)"
 
 for request in [
@@ -35,7 +35,7 @@ for request in [
     lambda: tp.calibration(data, outcome="event", risk=data["age"] / 100, groups=10**6),
     lambda: tp.SieveCoxPH.from_formula(formula, data, design, expensive="marker", sieve="C(id)").fit(),
     lambda: tp.MultipleImputation.from_formula(formula, data, design, **imputation).fit(10**5),
-    lambda: tp.MultipleImputation.from_formula(formula + " + menarche", data, design, **several).fit(),
+    lambda: tp.MultipleImputation.from_formula(surface, data, design, **imputation).fit(),
     lambda: tp.SieveCoxPH.from_formula(formula, data, design, expensive="marker", sieve=splines),
     lambda: cox("Surv(time, event) ~ C(id % 200)", data[:2000]).fit("bootstrap", replicates=10**6),
     lambda: tp.MarginalizedTransition.from_formula("y ~ 1", visits, id="id", visit="visit"),

@@ -15,7 +15,7 @@ from twophase._support.parallel import MAX_REPLICATES
 from twophase.datasets import breast, lung
 from twophase.designs.base import MAX_COHORT
 from twophase.designs.nested.sets import MAX_MEMBERS
-from twophase.missing.imputation.joint import MAX_CANDIDATE_CELLS
+from twophase.missing.imputation.imputer import MAX_CANDIDATE_CELLS, row_width
 from twophase.missing.imputation.model import MAX_IMPUTED_VALUES
 from twophase.missing.imputation.results import MAX_COMPLETED_CELLS
 from twophase.missing.sieve.base import MAX_SIEVE_CELLS
@@ -48,6 +48,14 @@ def assert_fits(limit, prepare, size):
 def with_columns(data, count):
     extra = pd.DataFrame(np.random.default_rng(1).normal(size=(len(data), count))).add_prefix("m")
     return pd.concat([data, extra], axis=1), "".join(f" + {name}" for name in extra)
+
+
+def widest(model):
+    model.fit(2, rng=1, progress=False)
+    first, given = model.chain.imputers[0], model.chain.given(0)
+    return row_width(
+        given.outcome, first.variable.name, len(first.marker.nodes), len(given.conditions)
+    )
 
 
 def case_cohort(data):
@@ -91,11 +99,11 @@ def test_bootstrap(columns):
 @pytest.mark.parametrize(
     ("terms", "impute", "columns", "size"),
     [
-        ("x", "x ~ z", 20, 2000),
-        ("x * (m0 + m1 + m2 + m3 + m4 + m5)", "x ~ z", 6, 2000),
-        ("group", "group ~ z", 0, 2000),
-        ("bs(x, df=4)", "x ~ z", 0, 1000),
-        ("x + y + m0", ["x ~ z", "y ~ z", "m0 ~ z"], 1, 400),
+        ("x", "x ~ z", 20, 8000),
+        ("x * (m0 + m1 + m2 + m3 + m4 + m5)", "x ~ z", 6, 8000),
+        ("group", "group ~ z", 0, 8000),
+        ("bs(x, df=4)", "x ~ z", 0, 8000),
+        ("x + y + m0", ["x ~ z", "y ~ z", "m0 ~ z"], 1, 8000),
     ],
 )
 def test_candidates_of_imputation(terms, impute, columns, size):
@@ -105,7 +113,7 @@ def test_candidates_of_imputation(terms, impute, columns, size):
 
         def request():
             model = tp.MultipleImputation(formula, data, design, model=tp.CoxPH, impute=impute)
-            return size * model.joint.width
+            return size * widest(model)
 
         return request
 
@@ -118,7 +126,7 @@ def test_candidates_of_a_longitudinal_imputation():
         options = LAYOUT | {"model": tp.MarginalizedTransition, "impute": "x ~ 1", "latent": None}
         design = by_pattern(data)
         return lambda: (
-            len(data) * tp.MultipleImputation(f"y ~ x{more}", data, design, **options).joint.width
+            len(data) * widest(tp.MultipleImputation(f"y ~ x{more}", data, design, **options))
         )
 
     assert_fits(MAX_CANDIDATE_CELLS, prepare, 500)

@@ -45,8 +45,10 @@ from twophase.evaluation.measures import (
 )
 from twophase.evaluation.results import Measure, Measures
 from twophase.evaluation.roc import ROCCurve, roc
+from twophase.missing.imputation.convergence import Convergence
 from twophase.missing.imputation.model import MultipleImputation
 from twophase.missing.imputation.results import PooledCoxPHResults, PooledResults
+from twophase.missing.pooling.fits import PooledFits, pool
 from twophase.missing.sieve.cox import SieveCoxPH, SieveCoxPHResults
 from twophase.missing.sieve.glm import SieveGLM, SieveGLMResults
 from twophase.models.conditional_logit.model import ConditionalLogit
@@ -88,6 +90,7 @@ __all__ = [
     "CaseControl",
     "ConditionalLogit",
     "ConditionalLogitResults",
+    "Convergence",
     "ConvergenceWarning",
     "CoxPH",
     "CoxPHResults",
@@ -113,6 +116,7 @@ __all__ = [
     "NestedCaseControl",
     "NonresponseAdjusted",
     "PooledCoxPHResults",
+    "PooledFits",
     "PooledResults",
     "PublishedModel",
     "PullList",
@@ -151,6 +155,7 @@ __all__ = [
     "load_pull_list",
     "load_results",
     "optimal_allocation",
+    "pool",
     "pull_list",
     "rake",
     "restore",

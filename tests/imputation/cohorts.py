@@ -69,3 +69,74 @@ def imputing(kind, terms, data, design=None, impute="x ~ w", **options):
     return tp.MultipleImputation.from_formula(
         f"{response} ~ {terms}", data, design, model=model, impute=impute, **own | options
     )
+
+
+def outcomes(eta, rng, rate=0.011):
+    """Return a censored time and a binary outcome, each with about a tenth as cases."""
+    size = len(eta)
+    onset, censoring = rng.exponential(np.exp(-eta) / rate), rng.uniform(4, 10, size)
+    return {
+        "time": np.minimum(onset, censoring),
+        "event": 1 * (onset <= censoring),
+        "y": 1 * (rng.random(size) < expit(eta + np.log(7.5 * rate))),
+    }
+
+
+# Each marker given z, its effect, and the term that is analysed.
+SHAPES = {
+    "normal": (lambda z, r: 0.4 * z + 0.92 * r.standard_normal(len(z)), 0.5, "x"),
+    "heavy tails": (lambda z, r: 0.4 * z + 0.7 * r.standard_t(4, len(z)), 0.5, "x"),
+    "changing spread": (lambda z, r: r.normal(0.4 * z, 0.8 * np.exp(0.4 * z)), 0.5, "x"),
+    "count": (lambda z, r: r.poisson(r.gamma(1.5, np.exp(0.3 * z))), 0.25, "x"),
+    "threshold": (lambda z, r: 0.4 * z + 0.92 * r.standard_normal(len(z)), 1.0, "I(x > 0)"),
+    "many zeros": (
+        lambda z, r: (r.random(len(z)) < expit(0.6 * z)) * r.lognormal(0.15 * z, 0.5),
+        0.5,
+        "x",
+    ),
+    "two humps": (lambda z, r: r.normal(2.0 * (r.random(len(z)) < expit(z - 1)), 0.5), 0.5, "x"),
+    "a proportion": (
+        lambda z, r: r.beta(2 * expit(0.6 * z - 0.5), 2 * expit(0.5 - 0.6 * z)),
+        1.5,
+        "x",
+    ),
+}
+
+
+def shaped(shape, size, rng):
+    draw, effect, _ = SHAPES[shape]
+    z = rng.standard_normal(size)
+    x = 1.0 * draw(z, rng)
+    return pd.DataFrame({"x": x, "z": z} | outcomes(effect * (x - x.mean()) + 0.4 * z, rng))
+
+
+CONFOUNDERS = ["age", "bmi", "pressure", "smoker", "diabetes", "school"]
+CONFOUNDED = " + ".join(["x", *CONFOUNDERS])
+CONFOUNDED_EFFECTS = {
+    "x": 0.4,
+    "age": 0.3,
+    "bmi": 0.25,
+    "pressure": 0.25,
+    "smoker": 0.5,
+    "diabetes": 0.5,
+    "school[T.b]": -0.4,
+    "school[T.c]": -0.6,
+}
+
+
+def confounded(size, rng, outcome="event"):
+    """A marker and six confounders, each of which 16% of the cases lack and 8% of the others."""
+    age, *noise = rng.standard_normal((4, size))
+    school = np.digitize(rng.logistic(-0.4 * age), [-0.7, 0.7])
+    smoker = 1.0 * (rng.random(size) < expit(-0.2 - 0.5 * school))
+    bmi = 0.2 * age - 0.2 * (school - 1) + 0.95 * noise[0]
+    pressure = 0.35 * age + 0.3 * bmi + 0.85 * noise[1]
+    diabetes = 1.0 * (rng.random(size) < expit(-1.3 + 0.4 * age + 0.5 * bmi))
+    x = 0.2 * age + 0.25 * bmi + 0.4 * (smoker - 0.3) + 0.3 * diabetes + 0.85 * noise[2]
+    columns = [x, age, bmi, pressure, smoker, diabetes, school == 1, school == 2]
+    eta = np.dot([*CONFOUNDED_EFFECTS.values()], columns)
+    data = pd.DataFrame(dict(zip(["x", *CONFOUNDERS[:-1]], columns, strict=False)))
+    data = data.assign(school=np.array(["a", "b", "c"])[school], **outcomes(eta, rng))
+    for name in CONFOUNDERS:
+        data[name] = data[name].mask(rng.random(size) < np.where(data[outcome], 0.16, 0.08))
+    return data

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import twophase as tp
-from tests.imputation.cohorts import complete, imputing, repeated, single
+from tests.imputation.cohorts import SHAPES, complete, imputing, repeated, shaped, single
 
 SIZE = 6000
 
@@ -22,10 +22,10 @@ def cohort():
 def assert_agrees(kind, terms, data, design, impute="x ~ 1", cov_type="nonrobust", **options):
     """The difference from the full cohort's fit has the variance that imputation adds."""
     model = imputing(kind, terms, data, design, impute, **options)
-    fit = model.fit(6, rng=1, cov_type=cov_type, progress=False)
+    fit = model.fit(20, rng=1, cov_type=cov_type, progress=False)
     full = complete(kind, terms, data, **options).fit(cov_type)
     assert fit.converged
-    added = full.bse**2 * (1 / (1 - model.joint.missing_fraction) - 1) * (1 + 1 / 6)
+    added = full.bse**2 * (1 / (1 - model.chain.missing_fraction) - 1) * (1 + 1 / 20)
     assert ((fit.params - full.params).abs() < 3.5 * np.sqrt(added) + 0.1 * full.bse).all()
     return fit
 
@@ -188,44 +188,95 @@ def test_selection_on_a_variable_that_was_not_named_is_refused():
     assert_agrees("cox", "x + z", data, design, "x ~ w")
 
 
+@pytest.mark.parametrize("kind", ["cox", "logistic"])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.filterwarnings("ignore::twophase.InfluenceWarning")
+def test_a_marker_of_any_shape(shape, kind):
+    data = shaped(shape, 12_000, np.random.default_rng(1))
+    data["event"] = data["event" if kind == "cox" else "y"]
+    design = tp.CaseCohort.draw(data, "event", size=1200, rng=1)
+    fit = assert_agrees(kind, f"{SHAPES[shape][2]} + z", data, design)
+    assert fit.facts["Imputed, x"].startswith("a free distribution")
+    assert fit.completed(0)["x"].isin(data["x"][design.sampled]).all()
+
+
 @pytest.mark.parametrize(
     ("shape", "marker"),
     [
-        ("normal;", lambda x: x + 10),
+        ("normal", lambda x: x + 5),
         ("log-normal", np.exp),
         ("normal in its cube root", lambda x: (x + 4.5) ** 3),
-        ("categories", lambda x: np.digitize(x, [-1, 1])),
     ],
 )
-def test_the_scale_is_chosen_from_the_measurements(shape, marker):
-    data = cohort()[:3000].assign(x=lambda data: marker(data["x"]))
-    fit = imputing("logistic", "x + z", data, tp.CaseCohort(data, "event", "sub")).fit(2, rng=1)
-    assert fit.facts["Imputed, x"].startswith(shape)
+def test_the_summary_says_what_shape_is_taken_below_a_limit(shape, marker):
+    data = cohort().assign(x=lambda data: marker(data["x"]))
+    design = tp.CaseCohort(data, "event", "sub")
+    fit = imputing("logistic", "x + z", data, design, detection_limit=marker(-1)).fit(2, rng=1)
+    assert fit.facts["Imputed, x"].endswith(f"below the limit, taken as {shape}")
+
+
+def test_the_root_of_a_count_may_be_zero():
+    data = shaped("count", SIZE, np.random.default_rng(1))
+    assert_agrees("cox", "sqrt(x) + z", data, tp.CaseCohort.draw(data, "event", size=600, rng=1))
 
 
 def test_a_predictor_whose_effect_bends_gets_a_curve():
     data = cohort().assign(x=lambda data: data["x"] + np.abs(data["z"]))
     fit = assert_agrees("cox", "x + z", data, balanced(data), "x ~ w")
-    assert fit.facts["Imputed from"].endswith("a curve in z")
+    assert fit.model.chain.imputers[0].marker.grown
 
 
-@pytest.mark.parametrize(
-    ("fault", "marker"),
-    [
-        ("skewness", lambda d: d["x"].clip(lower=0)),
-        ("kurtosis", lambda d: d["x"] * np.where(d["id"] % 8, 1, 3)),
-        ("spread", lambda d: d["x"] * np.where(d["z"] > 0, 2, 1)),
-    ],
-)
-def test_a_marker_that_is_not_normal_is_reported(fault, marker):
-    data = cohort().assign(x=marker)
-    model = imputing("cox", "x + z", data, tp.CaseCohort(data, "event", "sub"), "x ~ 1")
-    with pytest.warns(tp.ImputationWarning, match=fault):
-        assert fault in " ".join(model.fit(2, rng=1).notes)
+def test_a_spline_of_the_marker():
+    assert_agrees(
+        "cox", "ns(x, df=3) + z", cohort(), tp.CaseCohort(cohort(), "event", "sub"), "x ~ w"
+    )
 
 
-def test_heavy_tailed_errors_under_extreme_sampling_are_reported():
-    data = cohort().assign(y=lambda d: 0.5 * d["x"] + np.random.default_rng(2).laplace(size=SIZE))
-    model = imputing("linear", "x", data, tp.ResidualExtremes.draw(data, "y", 600, rng=1))
-    with pytest.warns(tp.ImputationWarning, match="The outcome's errors have an excess kurtosis"):
-        model.fit(2, rng=1)
+@pytest.mark.parametrize("noise", [0.1, 0.3])
+def test_a_surrogate_that_is_nearly_the_marker(noise):
+    data = cohort().assign(w=lambda d: d["x"] + noise * np.random.default_rng(2).normal(size=SIZE))
+    assert_agrees("cox", "x + z", data, balanced(data), "x ~ w")
+
+
+ERRORS = {
+    "skewed": lambda rng: rng.lognormal(0, 0.6, 20_000) / 0.79,
+    "heavy tails": lambda rng: rng.laplace(size=20_000) / 1.41,
+    "sharp": lambda rng: rng.exponential(size=20_000),
+}
+
+
+def extremes_with(errors, effect):
+    data = single(20_000)
+    data["y"] = effect * data["x"] + 0.4 * data["z"] + ERRORS[errors](np.random.default_rng(2))
+    return data, tp.ResidualExtremes.draw(data, complete("linear", "z", data).fit(), 4000, rng=1)
+
+
+@pytest.mark.parametrize("errors", ["skewed", "heavy tails"])
+@pytest.mark.filterwarnings("ignore::twophase.InfluenceWarning")
+def test_extreme_sampling_allows_for_the_shape_of_the_errors(errors):
+    """Taken as normal, these errors would move the effect by a quarter or more."""
+    data, design = extremes_with(errors, 0.15)
+    fit = imputing("linear", "x + z", data, design, "x ~ 1").fit(10, rng=1, progress=False)
+    assert abs(fit.params["x"] - 0.15) < 2.5 * fit.bse["x"] < 0.03
+    assert "the errors' own distribution" in " ".join(fit.notes)
+    with pytest.raises(ValueError, match=r"errors are not normal.*Use MultipleImputation"):
+        tp.SieveGLM.from_formula("y ~ x + z", data, design, expensive="x").fit()
+
+
+def test_errors_that_are_too_sharp_for_a_strong_effect_are_refused():
+    with pytest.raises(ValueError, match=r"too far from normal.*Transform the outcome"):
+        imputing("linear", "x + z", *extremes_with("sharp", 0.4), "x ~ 1").fit(2, rng=1)
+
+
+@pytest.mark.filterwarnings("ignore::twophase.InfluenceWarning")
+def test_the_sieve_takes_any_errors_in_a_random_sample_and_any_marker_in_an_extreme_one():
+    data, _ = extremes_with("skewed", 0.15)
+    skewed = data.assign(x=np.exp(0.7 * data["x"])).eval("y = 0.5 * x + 0.4 * z")
+    skewed["y"] += np.random.default_rng(2).normal(size=len(data))
+    extremes = tp.ResidualExtremes.draw(skewed, complete("linear", "z", skewed).fit(), 2000, rng=1)
+    for own, design, effect in [
+        (data, tp.Bernoulli.draw(data, 0.1, rng=1), 0.15),
+        (skewed, extremes, 0.5),
+    ]:
+        fit = tp.SieveGLM.from_formula("y ~ x + z", own, design, expensive="x").fit()
+        assert abs(fit.params["x"] - effect) < 3 * fit.bse["x"]

@@ -10,8 +10,8 @@ from scipy.special import expit
 from statsmodels.tools.numdiff import approx_fprime
 
 import twophase as tp
-from tests.imputation.cohorts import complete, imputing, repeated, single, study
-from twophase.missing.imputation.objective import Objective
+from tests.imputation.cohorts import SHAPES, complete, imputing, repeated, shaped, single, study
+from twophase._numerics.candidate_scores import normalize
 
 LOG = sm.families.links.Log()
 
@@ -20,8 +20,9 @@ def at_two_values(model, params):
     """Return the change in each subject's log-likelihood when x goes from -1 to 0.7."""
     outcome = model.likelihood
     own = outcome.start(np.asarray(params))
-    values = np.outer([-1.0, 0.7], np.ones(len(outcome.response)))
-    return np.diff(outcome.loglike(outcome.prepare({"x": values}), own), axis=0)[0]
+    backwards = np.arange(len(outcome.response))[::-1]
+    candidates = outcome.prepare("x", np.array([[-1.0], [0.7]]), backwards)
+    return np.diff(outcome.loglike(candidates, own), axis=0)[0, ::-1]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def at_two_values(model, params):
 def test_a_glm_gives_its_density_with_the_terms_rebuilt(family, outcome, density):
     data, design = study("linear")
     data["count"] = np.floor(np.exp(data["y"] / 2))
-    formula = f"{outcome} ~ x * site + I(x**2) + x:z + z + offset(w / 5)"
+    formula = f"{outcome} ~ x * site + I(x**2) + I(x * w) + x:z + z + offset(w / 5)"
     fit = tp.GLM.from_formula(formula, data, family=family).fit()
     model = tp.MultipleImputation(formula, data, design, model=tp.GLM, impute="x~1", family=family)
     found = at_two_values(model, fit.params)
@@ -83,31 +84,32 @@ def test_the_longitudinal_model_gives_each_subjects_likelihood():
     assert_allclose(at_two_values(model, params), (high - low)["loglike"], atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["cox", "logistic", "linear", "visits"])
-def test_the_score_and_the_information_are_the_derivatives(kind):
-    data, design = study(kind, 200)
+@pytest.mark.parametrize("kind", ["cox", "logistic", "linear", "visits", "skewed"])
+def test_the_scores_and_their_slopes_are_the_derivatives(kind):
+    data, design = study(kind.replace("skewed", "linear"), 1500 if kind == "skewed" else 200)
+    if kind == "skewed":
+        data["y"] = 0.1 * data["x"] + np.random.default_rng(1).gamma(4, size=len(data))
+        kind, design = "linear", tp.ResidualExtremes.draw(data, "y", 400, rng=1)
     impute = ["x ~ w", "grade ~ 1"] if kind != "visits" else "x ~ w"
-    joint = imputing(kind, "x * z + grade", data, design, impute, detection_limit={"x": -1}).joint
-    seen, hidden = (
-        joint.nodes(markers, joint.location, joint.params, 3)
-        for markers in (joint.markers, joint.markers.unmeasured())
-    )
-    objective, params = Objective(joint.outcome, joint.markers, seen, hidden), joint.params + 0.02
-    at = objective(params)
+    chain = imputing(kind, "x * z + grade", data, design, impute, detection_limit={"x": -1}).chain
+    imputer = chain.imputers[0]
+    objective, blocks = imputer.joint.objective, imputer.blocks(chain.given(0))
+    params = imputer.joint.params + 0.02
 
     def value_and_score(params):
-        moved = objective(params, at.metric)
-        return np.append(moved.value, moved.seen.score)
+        sums = objective.sums(blocks, params, False)
+        return np.append(sums.value, sums.outcome_score)
 
-    slopes = approx_fprime(params, value_and_score, 1e-5, centered=True)
+    at = objective.sums(blocks, params, True)
+    slopes = approx_fprime(params, value_and_score, 1e-7, centered=True)
     assert_allclose(at.score, slopes[0], rtol=1e-3, atol=1e-3)
-    assert_allclose(at.seen.information, -slopes[1:], rtol=1e-4, atol=1e-3)
+    assert_allclose(at.information.slopes, -slopes[1:], rtol=1e-4, atol=1e-3)
 
 
 def estimate_and_error(model, term):
-    joint = model.joint
-    row = joint.outcome.basis[model.param_names.index(term)]
-    return row @ joint.params[: joint.split], np.linalg.norm(row @ joint._root[: joint.split])
+    joint = model.chain.imputers[0].joint
+    row = joint.objective.outcome.basis[model.param_names.index(term)]
+    return row @ joint.params[: len(row)], np.linalg.norm(row @ joint.root[: len(row)])
 
 
 def test_a_two_by_two_table_gives_its_odds_ratio_and_woolfs_error():
@@ -123,27 +125,53 @@ def test_a_two_by_two_table_gives_its_odds_ratio_and_woolfs_error():
     assert_allclose(fit.bse["carrier"], woolf, rtol=0.05)
 
 
-def test_a_linear_model_gives_the_factored_normal_estimate():
-    data = single(3000)
-    design = tp.ResidualExtremes.draw(data, "y", 600, rng=1)
-    measured = data[design.sampled]
-    slope, intercept = np.polyfit(measured["y"], measured["x"], 1)
-    left = (measured["x"] - intercept - slope * measured["y"]).var(ddof=1)
-    spread = data["y"].var(ddof=0)
-    expected = slope * spread / (left + slope**2 * spread)
-    found, _ = estimate_and_error(imputing("linear", "x", data, design, "x ~ 1"), "x")
-    assert_allclose(found, expected, rtol=2e-3)
+def test_a_logistic_model_with_no_covariate_gives_the_case_control_estimate():
+    """Under a free distribution that is the ordinary fit to the measured (Prentice and Pyke, 1979)."""
+    data, design = study("logistic", 2000)
+    data["x"] = np.floor(np.exp(data["x"] / 2)).clip(upper=5)  # a bin for each value
+    expected = complete("logistic", "x", data[design.sampled]).fit()
+    found = estimate_and_error(imputing("logistic", "x", data, design, "I(x) ~ 1"), "x")
+    assert_allclose(found, [expected.params["x"], expected.bse["x"]], rtol=2e-3)
 
 
-def marker_model(joint):
-    """Return the only variable's regression, its linear predictor, and its parameters."""
-    (link,), own = joint.markers.chain, joint.params[joint.split :]
-    return link, own[: len(joint.markers.predictors)] @ joint.markers.predictors, own
+@pytest.mark.parametrize("shape", ["heavy tails", "changing spread", "count"])
+@pytest.mark.filterwarnings("ignore::twophase.InfluenceWarning")
+def test_the_estimate_behind_the_imputations_is_near_the_sieves(shape):
+    data, formula = shaped(shape, 3000, np.random.default_rng(1)), "y ~ x + z"
+    design, family = tp.CaseCohort.draw(data, "y", size=300, rng=1), {"family": "binomial"}
+    sieve = tp.SieveGLM.from_formula(formula, data, design, expensive="x", **family).fit()
+    model = tp.MultipleImputation(formula, data, design, model=tp.GLM, impute="x ~ 1", **family)
+    estimate, error = estimate_and_error(model, "x")
+    assert abs(estimate - sieve.params["x"]) < 0.5 * error
+    assert_allclose(error, sieve.bse["x"], rtol=0.1)
 
 
-def draws(joint, name, count):
-    rng, parts = np.random.default_rng(1), np.split(joint.params, [joint.split])
-    return np.vstack([joint.draw_given(*parts, rng).values[name] for _ in range(count)])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_bins_hide_little_of_the_variance_and_never_a_step(shape):
+    data = shaped(shape, 3000, np.random.default_rng(1))
+    design = tp.CaseCohort.draw(data, "event", size=300, rng=1)
+    marker = (
+        imputing("cox", f"{SHAPES[shape][2]} + z", data, design, "x ~ 1").chain.imputers[0].marker
+    )
+    values = marker.support.values[marker.bins.donors]
+    standing = marker.nodes[marker.bins.of_value[marker.bins.donors], 0]
+    assert_allclose(values, np.sort(data["x"][design.sampled]))
+    assert np.mean((values - standing) ** 2) < 0.025 * values.var()
+    assert shape != "threshold" or ((values > 0) == (standing > 0)).all()
+
+
+def prior_and_estimates(chain):
+    """Return the log chance of each bin before the outcome is known, and the model's coefficients."""
+    imputer = chain.imputers[0]
+    marker, joint = imputer.marker, imputer.joint
+    split = joint.objective.split
+    parts = marker.parts(chain.given(0).conditions, split)
+    coefficients = joint.objective.outcome.basis @ joint.params[:split]
+    return marker.log_weights(parts, joint.params, split), coefficients
+
+
+def draws(chain, name, count):
+    return np.array([own.values[name] for own in chain.at_estimates(count)])
 
 
 @pytest.mark.parametrize(("terms", "limit"), [("x * z", None), ("x + I(x**2)", -0.5)])
@@ -152,39 +180,56 @@ def test_continuous_draws_follow_the_prior_times_the_likelihood(terms, limit):
     rng = np.random.default_rng(2)
     data["event"] = 1 * (rng.random(800) < expit(2 * data["x"] - 0.6 * data["x"] ** 2))
     design = tp.Bernoulli(data, "sub", 0.3)
-    joint = imputing("logistic", terms, data, design, detection_limit=limit).joint
-    link, mean, own = marker_model(joint)
-    grid, z = np.linspace(-6, 6, 1201)[:, None], data["z"].to_numpy()
-    beta = joint.outcome.basis @ joint.params[: joint.split]
-    others = beta[2] * grid**2 if limit else (beta[2] + beta[3] * grid) * z
-    chance = expit(beta[0] + beta[1] * grid + others)
-    density = stats.norm.pdf((grid - link.center) / link.sd, mean, np.exp(own[-1]))
-    density *= np.where(data["event"], chance, 1 - chance)
+    chain = imputing("logistic", terms, data, design, detection_limit=limit).chain
+    (logs, beta), marker = prior_and_estimates(chain), chain.imputers[0].marker
+    nodes, z = marker.nodes, data["z"].to_numpy()
+    others = beta[2] * nodes**2 if limit else (beta[2] + beta[3] * nodes) * z
+    chance = expit(beta[0] + beta[1] * nodes + others)
     below = (data["sub"] & (data["x"] <= (limit or -np.inf))).to_numpy()
-    density[:, below] *= np.clip((-0.495 - grid) / 0.01, 0, 1)
-    cdf = (density.cumsum(axis=0) - density / 2) / density.sum(axis=0)
+    logs = logs + np.log(np.where(data["event"], chance, 1 - chance))
+    logs[:, below] -= 1e3 * (nodes >= -0.5)
+    unknown = (~data["sub"] | below).to_numpy()
+    expected = 25 * normalize(logs)[0][:, unknown]
 
-    drawn = draws(joint, "x", 25)
-    places = np.array([np.interp(x, grid[:, 0], c) for x, c in zip(drawn.T, cdf.T, strict=True)])
-    groups = [~data["sub"] & (data["event"] == event) for event in (0, 1)] + [below] * bool(limit)
-    for group in groups:
-        assert stats.kstest(places[group].ravel(), "uniform").pvalue > 0.001
-    assert (drawn[:, below] <= -0.5).all()
-    kept = data["sub"] & ~below
-    assert (drawn[:, kept] == data["x"][kept].to_numpy()).all()
+    drawn = draws(chain, "x", 25)
+    bins = marker.bins.of_value[marker.support.places(drawn + 1e-9)]
+    groups = [~below & (data["event"] == event) for event in (0, 1)] + [below] * bool(limit)
+    for group in (np.asarray(own)[unknown] for own in groups):
+        counts, means = (
+            np.bincount(bins[:, group].ravel(), minlength=len(nodes)),
+            expected[:, group].sum(1),
+        )
+        statistic = ((counts - means) ** 2 / np.maximum(means, 1)).sum()
+        assert stats.chi2.sf(statistic, (means > 1).sum()) > 0.001
+    assert (drawn[:, below[unknown]] < -0.5).all()
+    assert np.isin(drawn[drawn > (limit or -np.inf)], data["x"][data["sub"]]).all()
+
+
+def test_values_below_a_limit_continue_the_normal_distribution():
+    data = single(6000)
+    data["level"] = np.maximum(np.exp(data["x"]), 1.0)
+    design = tp.CaseCohort(data, "event", "sub")
+    fit = imputing("cox", "log(level) + z", data, design, "level ~ w", detection_limit=1).fit(
+        4, rng=1
+    )
+    assert fit.facts["Imputed, level"].endswith("below the limit, taken as log-normal")
+    stacked, levels = fit.completed_long(), [0.02, 0.1, 0.25, 0.4]
+    assert_allclose(
+        np.log(stacked["level"]).quantile(levels), data["x"].quantile(levels), atol=0.12
+    )
 
 
 def test_binary_draws_follow_the_prior_odds_times_the_likelihood_ratio():
     data, design = study("visits")
-    joint = imputing("visits", "carrier * dose + z", data, design, "carrier ~ w").joint
-    params = joint.outcome.basis @ joint.params[: joint.split]
+    chain = imputing("visits", "carrier * dose + z", data, design, "carrier ~ w").chain
+    logs, params = prior_and_estimates(chain)
     without, within = (
         complete("visits", "carrier * dose + z", data.assign(carrier=x)).loglikeobs(params)
         for x in (0.0, 1.0)
     )
     unmeasured = ~design.sampled.groupby(data["id"]).first().to_numpy()
-    chance = expit(marker_model(joint)[1] + within - without)[unmeasured]
-    shares = draws(joint, "carrier", 200)[:, unmeasured].mean(axis=0)
+    chance = expit(logs[1] - logs[0] + within - without)[unmeasured]
+    shares = draws(chain, "carrier", 200).mean(axis=0)
     statistic = (200 * (shares - chance) ** 2 / (chance * (1 - chance))).sum()
     assert 0.001 < stats.chi2.sf(statistic, len(chance)) < 0.999
 
@@ -193,7 +238,7 @@ def test_the_predicted_missing_information_is_what_the_imputations_show():
     data, design = study("logistic", 1000)
     model = imputing("logistic", "x * z", data, design)
     fit = model.fit(300, rng=1, progress=False)
-    assert_allclose(fit.fmi, model.joint.missing_fraction, atol=0.06)
+    assert_allclose(fit.fmi, model.chain.missing_fraction, atol=0.06)
 
 
 def test_the_censoring_predictor_is_a_weighted_martingale():
@@ -214,5 +259,5 @@ def test_equal_series_are_evaluated_once():
     data = repeated().query("visit < 2").groupby("id").filter(lambda rows: len(rows) == 2)
     data["carrier"] = data["carrier"].where(data["sub"])
     outcome = imputing("visits", "carrier", data, impute="carrier ~ 1").likelihood
-    both = np.outer([0.0, 1.0], np.ones(data["id"].nunique()))
-    assert len(outcome.prepare({"carrier": both}).likelihood.weights) == 2 * 2**2
+    both, everyone = np.array([[0.0], [1.0]]), np.arange(data["id"].nunique())
+    assert len(outcome.prepare("carrier", both, everyone).likelihood.weights) == 2 * 2**2

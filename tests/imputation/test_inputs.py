@@ -144,6 +144,8 @@ def test_a_cheap_covariate_with_gaps_keeps_its_unsampled_values():
     filled = fitted(data, "x + z", ["x ~ w", "z ~ 1"], cheap="z").completed(0)["z"]
     assert filled.notna().all()
     assert filled[data["z"].notna()].equals(data["z"].dropna())
+    for impute, options in [(["z", "x ~ w"], {}), ("x ~ w", {"cheap": "z"})]:
+        assert fitted(data, "x + z", impute, **options).completed(0)["z"].equals(filled)
 
 
 LIMIT = 0.4
@@ -216,10 +218,17 @@ REFUSED = {
     "flag with no limit": (lambda d: d, {"below_limit": {"x": "sub"}}, "needs a detection_limit"),
     "limit of another": (lambda d: d, {"detection_limit": {"z": 0}}, "impute= does not"),
     "independent": (lambda d: d, {"independent": "height"}, "'height'"),
-    "too many combinations": (
-        lambda d: d.assign(**{name: d["id"] * 7 % (11 + n) for n, name in enumerate("abc")}),
-        {"terms": "a + b + c", "impute": [f"C({name}) ~ 1" for name in "abc"]},
-        "1,716 combinations",
+    "too many parameters": (
+        lambda d: d.assign(a=d["id"] * 7 % 47, b=d["id"] * 7 % 53),
+        {"terms": "z + I(a > 9) + I(b > 9)", "impute": ["C(a) ~ 1", "C(b) ~ 1"]},
+        "the limit is 2,000",
+    ),
+    "a name that is no column": (lambda d: d, {"impute": ["x ~ w", "height"]}, "'height'"),
+    "nothing named": (lambda d: d, {"impute": None}, "must name each variable"),
+    "a code outside the sample": (
+        lambda d: blank(d).fillna(-99),
+        {"impute": ["x", "carrier ~ w"]},
+        "'x' is -99.* for everyone outside the sample.*impute='x ~ 1'",
     ),
     "only cases measured": (
         lambda d: d.assign(x=d["x"].where(d["event"] == 1)),

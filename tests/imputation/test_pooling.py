@@ -6,12 +6,13 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import twophase as tp
 from tests.imputation.cohorts import complete, imputing, study
-from twophase.missing.pooling import Pooled
+from twophase.missing.pooling.rubin import Pooled
 
 COUNT = 5
 CASES = {
@@ -132,7 +133,7 @@ def test_the_default_number_follows_the_missing_information():
     data, design = study("linear")
     much = imputing("linear", "x + z", data, design, "x ~ 1")
     fit = much.fit(rng=1)
-    assert 0 <= fit.imputations - 100 * much.joint.missing_fraction.max() < 5
+    assert 0 <= fit.imputations - 100 * much.chain.missing_fraction.max() < 5
     assert fit.imputations > 50
     assert (fit.mcse < 0.125 * fit.bse).all()
     little = imputing("linear", "x + z", data.assign(x=data["x"].mask(data["id"] % 20 == 0)))
@@ -167,13 +168,105 @@ def test_a_saved_fit_keeps_its_imputations_and_can_draw_them_again(name):
         loaded.completed(0)
 
 
-def test_competing_risks_have_an_estimate_and_no_interval():
-    fit, each = pooled_and_each("cox")
-    alone = fit.absolute_risk(PROFILES, 5)["risk"]
-    shared = fit.absolute_risk(PROFILES, 5, competing=fit.model.fit(2, rng=3), intervals=False)
-    assert (shared["risk"] < alone).all()
-    with pytest.raises(ValueError, match="intervals=False"):
-        fit.absolute_risk(PROFILES, 5, competing=each[0])
-    with pytest.raises(ValueError, match=r"each of fits\(\)"):
+def test_pooled_results_have_no_influence_values():
+    fit, _ = pooled_and_each("cox")
+    with pytest.raises(ValueError, match="each completed fit has its own"):
         _ = fit.influence
     assert isinstance(fit._results, tp.PooledCoxPHResults)
+
+
+@pytest.mark.parametrize("other", ["pooled", "cheap"])
+def test_competing_risks_follow_rubins_rules_on_the_log_risk(other):
+    fit, each = pooled_and_each("cox")
+    data, design = study("cox", 500)
+    data["died"] = (data["event"] == 0) & (data["id"] % 3 == 0)
+    if other == "cheap":
+        death = tp.CoxPH.from_formula("Surv(time, died) ~ z", data).fit()
+        deaths = [death] * COUNT
+    else:
+        formula = "Surv(time, died) ~ x + z"
+        model = tp.MultipleImputation(formula, data, design, model=tp.CoxPH, impute="x ~ w")
+        death = model.fit(COUNT, rng=2)
+        deaths = [tp.CoxPH.from_formula(formula, death.completed(n)).fit() for n in range(COUNT)]
+    pairs = zip(each, deaths, strict=True)
+    tables = [one.absolute_risk(PROFILES, [4, 7], competing=two) for one, two in pairs]
+    logs, variances = (
+        [np.log(t["risk"]) for t in tables],
+        [(t["se"] / t["risk"]) ** 2 for t in tables],
+    )
+    mean, error, *_ = rubin(logs, variances, 100)
+    found = fit.absolute_risk(PROFILES, [4, 7], competing=death)
+    assert_allclose(np.log(found["risk"]), mean, atol=5e-3)
+    assert_allclose(found["se"] / found["risk"], error, rtol=1e-5)
+    assert ((found["lower"] < found["risk"]) & (found["risk"] < found["upper"])).all()
+    assert death.absolute_risk(PROFILES, 5, competing=fit)["se"].gt(0).all()
+    with pytest.raises(ValueError, match="have the event of two of the fits"):
+        fit.absolute_risk(PROFILES, 5, competing=each[0])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_pool_gives_what_imputation_does(name):
+    fit, each = pooled_and_each(name)
+    found = pickle.loads(pickle.dumps(tp.pool(iter(each))))
+    rtol = 2e-3 if name.startswith("visits") else 1e-6
+    assert_allclose(found.summary_frame(), fit.summary_frame(), 10 * rtol, 1e-4)
+    assert_allclose(found.imputation_frame(), fit.imputation_frame(), rtol, 1e-5)
+    pvalues = (own.wald_test_terms().table["pvalue"].astype(float) for own in (found, fit))
+    assert_allclose(*pvalues, 10 * rtol, 1e-4)
+    assert "Rubin's rules on 5 imputations" in str(found.summary())
+    rows = fit.completed(0).head(9)
+    assert_allclose(found.predict(rows), fit.predict(rows), atol=1e-4)
+    if name == "cox":
+        assert_allclose(*(own.absolute_risk(PROFILES, [4, 7]) for own in (found, fit)), rtol=1e-5)
+    assert each[0].influence.shape[1] == len(found.params)  # the fits keep their data
+
+
+def test_pool_takes_statsmodels_fits():
+    fit, _ = pooled_and_each("linear")
+    each = [smf.ols("y ~ carrier * site", fit.completed(n)).fit() for n in range(COUNT)]
+    found = tp.pool(each)
+    expected = rubin([own.params for own in each], [own.bse**2 for own in each], each[0].df_resid)
+    assert_allclose([found.params, found.bse, found.df, found.fmi, found.mcse], expected)
+    assert list(found.params.index) == list(each[0].params.index)
+    assert "OLS, pooled" in str(pickle.loads(pickle.dumps(found)).summary())
+    with pytest.raises(ValueError, match="Only twophase's own fits"):
+        found.predict(fit.completed(0))
+    cox = pooled_and_each("cox")[0]
+    frames = [cox.completed(n) for n in range(COUNT)]
+    theirs = tp.pool(smf.phreg("time ~ x + z", d, status=d["event"]).fit() for d in frames)
+    ours = tp.pool(complete("cox", "x + z", d).fit() for d in frames)
+    assert_allclose([theirs.params, theirs.bse], [ours.params, ours.bse], rtol=1e-5)
+    assert_allclose(theirs.df, ours.df, rtol=1e-4)
+
+
+def test_pool_keeps_each_terms_degrees_of_freedom_under_a_design():
+    data, design = study("cox")
+    one = tp.CoxPH.from_formula("Surv(time, event) ~ x + z", data, design).fit()
+    found = tp.pool([one] * 3)
+    assert_allclose([found.params, found.bse], [one.params, one.bse])
+    assert_allclose(found.df, np.minimum(one.df, found.df_resid), atol=2)
+
+
+def test_pool_predicts_only_if_the_terms_are_the_same():
+    fit, _ = pooled_and_each("cox")
+    frames = [fit.completed(n) for n in range(COUNT)]
+    same = tp.pool(complete("cox", "x + bs(z, df=3)", d).fit() for d in frames)
+    assert same.absolute_risk(PROFILES, 5)["se"].gt(0).all()
+    found = tp.pool(complete("cox", "scale(x) + z", d).fit() for d in frames)
+    assert "its own centres, knots or cuts in 'scale(x)'" in " ".join(found.notes)
+    with pytest.raises(ValueError, match="Write the numbers into the formula"):
+        found.absolute_risk(PROFILES, 5)
+
+
+def test_pool_refuses_what_is_not_one_model():
+    fit, each = pooled_and_each("cox")
+    other = complete("cox", "x + z", fit.completed(0)).fit()
+    for fits, message in [
+        (each[0], "a list of fits"),
+        (each[:1], "two or more"),
+        ([each[0], other], "differ in their coefficients"),
+        ([fit, fit], "fit 0 is a PooledCoxPHResults"),
+        ([each[0], each[0].params], "fit 1 is a Series"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            tp.pool(fits)

@@ -141,7 +141,7 @@ def test_hazard_variance_inverts_the_whole_hessian(terms):
 def test_influence_predicts_the_change_from_dropping_a_subject(family, sieve):
     problem = make(family, sieve, size=1500, share=0.3, dense=False)
     fit = fit_sieve(problem)
-    values = influence(fit)
+    values = influence(fit, np.eye(len(fit.params)))
     np.testing.assert_allclose(values.sum(axis=0), 0, atol=1e-4)
     for subject in (np.argmax(problem.point < 0), np.argmax(problem.point >= 0)):
         change = fit.params - fit_sieve(without(problem, subject)).params

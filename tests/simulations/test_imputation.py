@@ -1,6 +1,7 @@
-"""Bias and coverage of multiple imputation under its defaults, with a new cohort each time."""
+"""Bias and coverage of multiple imputation, with a new cohort each time."""
 
-from functools import partial
+from functools import cache, partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -8,11 +9,20 @@ import pytest
 from scipy.special import expit
 
 import twophase as tp
+from tests.imputation.cohorts import (
+    CONFOUNDED,
+    CONFOUNDED_EFFECTS,
+    CONFOUNDERS,
+    SHAPES,
+    confounded,
+    shaped,
+)
 from twophase.datasets import LUNG_FORMULA, lung_cohort
 
 pytestmark = pytest.mark.slow
 
 REPLICATES = 2000
+FEW = 10  # imputations, where the default number would take hours; the intervals allow for it
 SURVIVAL = "Surv(time, event) ~ x * z"
 EFFECTS = {"x": 0.5, "z": 0.4, "x:z": -0.3}
 PROFILES = pd.DataFrame({"x": [0.0, 1.5], "z": [0.0, 0.0]}, ["typical risk", "high risk"])
@@ -42,9 +52,9 @@ def repeated_cohort(size, rng):
     return cohort.assign(w=1.0 * surrogate[ids], y=truth.simulate(REPEATED, rng=rng))
 
 
-def impute(formula, cohort, design, rng, impute="x ~ 1", **options):
+def impute(formula, cohort, design, rng, impute="x ~ 1", count=None, **options):
     model = tp.MultipleImputation.from_formula(formula, cohort, design, impute=impute, **options)
-    return model.fit(rng=rng)
+    return model.fit(count, rng=rng)
 
 
 def cox(cohort, rng):
@@ -80,6 +90,49 @@ def detection_limit(cohort, rng):
     return impute(formula, reported, design, rng, model=tp.CoxPH, detection_limit=limit)
 
 
+MODELS = {
+    "cox": ("Surv(time, event)", "event", {"model": tp.CoxPH}),
+    "logistic": ("y", "y", {"model": tp.GLM, "family": "binomial"}),
+}
+
+
+def any_shape(shape, kind, cohort, rng):
+    response, case, options = MODELS[kind]
+    design = tp.CaseCohort.draw(cohort, case, size=300, rng=rng)
+    return impute(f"{response} ~ {SHAPES[shape][2]} + z", cohort, design, rng, count=FEW, **options)
+
+
+@cache
+def shape_truth(shape, kind):
+    """The threshold's model is wrong, so its truth is the fit to a cohort of two million."""
+    _, effect, term = SHAPES[shape]
+    if term == "x":
+        return {"x": effect, "z": 0.4}
+    response, _, options = MODELS[kind]
+    cohort, own = shaped(shape, 2_000_000, np.random.default_rng(0)), dict(options)
+    fit = own.pop("model").from_formula(f"{response} ~ {term} + z", cohort, **own).fit()
+    return fit.params.drop("Intercept", errors="ignore").to_dict()
+
+
+def with_confounders(kind, options, cohort, rng):
+    response, case, own = MODELS[kind]
+    if options.get("model") is tp.ConditionalLogit:
+        design = tp.NestedCaseControl.draw(cohort, "time", "event", controls_per_case=2, rng=rng)
+    else:
+        design = tp.CaseCohort.draw(cohort, case, size=600, rng=rng)
+    names = ["x ~ 1", *CONFOUNDERS]
+    return impute(f"{response} ~ {CONFOUNDED}", cohort, design, rng, names, FEW, **own | options)
+
+
+WITHIN = {"within_sample": True}
+CONFOUNDED_ANALYSES = {
+    "whole-cox": ("cox", {}),
+    "whole-logistic": ("logistic", {}),
+    "within-cox": ("cox", WITHIN),
+    "within-logistic": ("logistic", WITHIN),
+    "within-prentice": ("cox", WITHIN | {"estimator": "prentice"}),
+    "within-conditional": ("cox", WITHIN | {"model": tp.ConditionalLogit}),
+}
 ON_LOG = {name.replace("x", "log(x)"): value for name, value in EFFECTS.items()}
 SETTINGS = {
     "cox": (partial(single_cohort, 3000), cox, EFFECTS),
@@ -88,13 +141,26 @@ SETTINGS = {
     "detection-limit": (partial(single_cohort, 1200), detection_limit, ON_LOG),
     "longitudinal": (partial(repeated_cohort, 2000), longitudinal, REPEATED),
 }
+for shape, kind in product(SHAPES, MODELS):
+    SETTINGS[f"shape-{shape.replace(' ', '-')}-{kind}"] = (
+        partial(shaped, shape, 3000),
+        partial(any_shape, shape, kind),
+        partial(shape_truth, shape, kind),
+    )
+for name, (kind, options) in CONFOUNDED_ANALYSES.items():
+    SETTINGS[f"confounders-{name}"] = (
+        partial(confounded, 3000, outcome=MODELS[kind][1]),
+        partial(with_confounders, kind, options),
+        CONFOUNDED_EFFECTS,
+    )
 
 
 def run(name, replicates, seed):
     """Return each term's figures. A bias is a share of the truth, so positive is away from zero."""
     make_cohort, analysis, truth = SETTINGS[name]
+    truth = truth() if callable(truth) else truth
     simulation = tp.simulate(make_cohort, {name: analysis}, truth, replicates, seed)
-    table = simulation.to_frame().set_index("term")
+    table = simulation.to_frame().set_index("term").loc[list(truth)]
     estimates = simulation.estimates.groupby("term")["estimate"]
     # The median's Monte Carlo error, from the order statistics one binomial error either side.
     low, high = (estimates.quantile(0.5 + side / np.sqrt(4 * replicates)) for side in (-1, 1))
@@ -105,8 +171,8 @@ def run(name, replicates, seed):
         mean_mcse=table["bias_mcse"] / table["truth"].abs(),
     )
     biases = ["median_bias", "median_mcse", "mean_bias", "mean_mcse"]
-    shown = table[["truth", "replicates", *biases, "sd", "mean_se", "coverage"]]
-    print(f"\n{name}\n{shown.round(4).to_string()}")
+    shown = table[["truth", "replicates", *biases, "sd", "mean_se", "coverage", "failed"]]
+    print(f"\n{name}\n{shown.round(4).to_string()}", flush=True)
     assert (table["failed"] <= 0.005 * replicates).all()
     return table
 

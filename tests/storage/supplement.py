@@ -54,7 +54,21 @@ def make_fits(data, design, matched, rng):
     pulls = tp.pull_list(nested, 12, rng=rng)
     assays = pulls.key.merge(data[["id", "x"]]).eval("x = x + batch / 10")[["code", "x"]]
     in_batches = pulls.merge(data.drop(columns="x"), assays)
+    gappy = data.assign(z=data["z"].mask(np.arange(len(data)) % 9 == 0))
+    chained = tp.MultipleImputation(
+        SURVIVAL, gappy, design, model=tp.CoxPH, impute=["x ~ 1", "z"]
+    ).fit(3, rng=rng)
+    completed = [chained.completed(number) for number in range(3)]
+    within = {"model": tp.ConditionalLogit, "impute": "z", "within_sample": True}
     fits = {
+        "imputed, chained": chained,
+        "imputed within the sample": tp.MultipleImputation(SURVIVAL, gappy, nested, **within).fit(
+            3, rng=rng
+        ),
+        "pooled Cox fits": tp.pool(cox(SURVIVAL, own, design) for own in completed),
+        "pooled GLM fits": tp.pool(
+            tp.GLM.from_formula("event ~ x", own, family="binomial").fit() for own in completed
+        ),
         "aliquots": tp.ConditionalLogit.from_formula(SURVIVAL, in_batches, nested).fit(),
         "another time scale": tp.ConditionalLogit.from_formula(
             "Surv(later, event) ~ x + z", data.eval("later = 2 * time"), nested

@@ -27,6 +27,8 @@ from twophase._storage.stored import (
     build,
     users_class,
 )
+from twophase.missing.imputation.results import PooledResults
+from twophase.missing.imputation.variables import SHAPES
 from twophase.models.base import Model
 
 State = dict[str, Any]
@@ -129,6 +131,7 @@ _UNUSED = ("normalized_cov_params", "df_resid_inference", "scale", "witnesses")
 _DEFAULTS: State = {
     "aliquot_notes": (),
     "bias_step": 0.0,
+    "convergence": None,
     "corrected": False,
     "df": np.inf,
     "failed_aliquots": 0,
@@ -139,6 +142,7 @@ _DEFAULTS: State = {
     "r_style": False,
     "reuse": True,
     "shortfall": 0,
+    "term_degrees": None,
     "time_scale": None,
     "working_residual": None,
 }
@@ -179,6 +183,8 @@ class Format1(Decoder, version=1):
         instance = build(cls, cls._tag, fields, further)
         if isinstance(instance, Model):
             _check_own_code(instance)
+        if isinstance(instance, PooledResults) and "facts" not in fields:
+            _describe_normal_imputation(instance)
         return instance
 
 
@@ -228,3 +234,13 @@ def _check_own_code(model: Model) -> None:
             formula.record_checks(fitted, terms.states)
             return
     formula.context.update({name: OwnCode.of(name, value) for name, value in own.items()})
+
+
+def _describe_normal_imputation(fit: PooledResults) -> None:
+    """Keep the summary true of imputations that were drawn from normal regressions."""
+    facts, model = fit.facts, fit.model
+    for own in model.cohort.variables:
+        key = f"Imputed, {own.name}"
+        counts = facts[key].removeprefix(own.shape).partition(", taken as")[0]
+        facts[key] = SHAPES.get(own.scale, own.shape) + counts
+    facts["Imputed from"] = ", ".join(["the outcome", *model.predictors.names])

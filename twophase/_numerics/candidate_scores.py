@@ -19,7 +19,7 @@ class ScorePart:
     """``residuals`` (J-by-n) times ``columns`` (k-by-n) is part of the score, from ``start`` on.
 
     Keeping the two apart spares a J-by-n-by-k array. Residuals that are the same for every
-    candidate have one dimension.
+    candidate have one dimension, and those that are the same for every subject are J-by-1.
     """
 
     start: int
@@ -30,6 +30,10 @@ class ScorePart:
     def positions(self) -> slice:
         """The parameters that this part is the score of."""
         return slice(self.start, self.start + len(self.columns))
+
+    def mean(self, weights: Floats) -> Floats:
+        """Return each subject's mean of the residuals."""
+        return self.residuals if self.residuals.ndim == 1 else _dot(weights, self.residuals)
 
 
 @dataclass(frozen=True)
@@ -46,92 +50,116 @@ class Derivatives:
 
 @dataclass(frozen=True)
 class Linear:
-    """Covariates that are ``fixed`` (k-by-n), and then those ``varying`` by candidate (J-by-n)."""
+    """The covariates of J candidates in n rows: ``fixed`` (p-by-n) plus some that are ``varying``.
+
+    Those are J-by-n or J-by-1, by their place, and are zero in ``fixed``.
+
+    Attributes
+    ----------
+    rows : which of the model's rows these are.
+    subjects : each one's subject, numbered from zero; None if each subject has one.
+    """
 
     fixed: Floats
-    varying: Sequence[Floats] = ()
+    varying: dict[int, Floats]
+    count: int
+    rows: Ints
+    subjects: Ints | None
 
     def __len__(self) -> int:
-        return len(self.fixed) + len(self.varying)
+        return len(self.fixed)
 
     def predictor(self, params: Floats, offset: Floats | None = None) -> Floats:
-        """Return the linear predictor: J-by-n, or n where nothing varies."""
-        eta = params[: len(self.fixed)] @ self.fixed
+        """Return the linear predictor, J-by-n. The ``offset`` is of all the model's rows."""
+        fixed = params[: len(self)] @ self.fixed
         if offset is not None:
-            eta += offset
-        for slope, column in zip(params[len(self.fixed) :], self.varying, strict=False):
-            eta = eta + slope * column
-        return np.asarray(eta)
+            fixed += offset[self.rows]
+        moving = np.zeros((self.count, 1))
+        for place, column in self.varying.items():
+            moving = moving + params[place] * column
+        return np.asarray(moving + fixed)
 
-    def varying_parts(self, residuals: Floats, start: int = 0) -> list[ScorePart]:
+    def varying_parts(self, residuals: Floats) -> list[ScorePart]:
         """Return the score of the varying covariates, given its derivatives in the predictor."""
-        ones = np.ones((1, self.fixed.shape[1]))
-        return [
-            ScorePart(place, residuals * column, ones)
-            for place, column in enumerate(self.varying, start + len(self.fixed))
-        ]
+        ones = np.ones((1, len(self.rows)))
+        return [ScorePart(place, residuals * own, ones) for place, own in self.varying.items()]
 
-    def parts(self, residuals: Floats, start: int = 0) -> list[ScorePart]:
+    def parts(self, residuals: Floats) -> list[ScorePart]:
         """Return the score of every covariate, given its derivatives in the predictor."""
-        return [ScorePart(start, residuals, self.fixed), *self.varying_parts(residuals, start)]
+        return [ScorePart(0, residuals, self.fixed), *self.varying_parts(residuals)]
 
     def sums(self, weights: Floats) -> Floats:
         """Return each covariate's weighted sum over the candidates: p-by-n."""
-        varying = [_dot(weights, column) for column in self.varying]
-        return np.vstack([self.fixed * weights.sum(axis=0), *varying])
+        sums = self.fixed * weights.sum(axis=0)
+        for place, column in self.varying.items():
+            sums[place] = _dot(weights, column)
+        return np.asarray(sums)
 
     def gram(self, weights: Floats) -> Floats:
-        """Return the weighted sum of x x' over candidates and subjects."""
-        count = len(self.fixed)
-        gram = np.empty((len(self), len(self)))
-        gram[:, :count] = self.sums(weights) @ self.fixed.T
-        gram[:count, count:] = gram[count:, :count].T
-        for first, column in enumerate(self.varying, count):
-            weighted = weights * column
-            for second, other in enumerate(self.varying[first - count :], first):
-                gram[first, second] = gram[second, first] = np.vdot(weighted, other)
+        """Return the weighted sum of x x' over candidates and rows."""
+        gram, places = self.sums(weights) @ self.fixed.T, list(self.varying)
+        gram[:, places] = gram[places].T
+        for number, first in enumerate(places):
+            weighted = weights * self.varying[first]
+            for second in places[number:]:
+                gram[first, second] = gram[second, first] = _dot(
+                    weighted, self.varying[second]
+                ).sum()
         return gram
 
 
-def _dot(first: Floats, second: Floats) -> Floats:
-    return np.asarray(np.einsum("jn,jn->n", first, second))
+def _dot(weights: Floats, values: Floats) -> Floats:
+    if values.shape[1] == 1:
+        return np.asarray(values[:, 0] @ weights)
+    return np.asarray(np.einsum("jn,jn->n", weights, values))
 
 
-def normalize(log_weights: Floats) -> tuple[Floats, float]:
-    """Return weights that sum to one over each subject's candidates, and the summed log totals."""
+def normalize(log_weights: Floats) -> tuple[Floats, Floats]:
+    """Return weights that sum to one over each subject's candidates, and the log of each total."""
     highest = log_weights.max(axis=0)
-    weights = np.exp(log_weights - highest)
+    weights = log_weights - highest
+    np.exp(weights, out=weights)
     totals = weights.sum(axis=0)
     weights /= totals
-    return weights, float(highest.sum() + np.log(totals).sum())
+    return weights, highest + np.log(totals)
 
 
-def choose(weights: Floats, uniforms: Floats) -> Ints:
-    """Draw a candidate of each subject for each row of ``uniforms``."""
-    chosen = np.zeros(uniforms.shape, dtype=np.intp)
-    for below in np.cumsum(weights[:-1], axis=0):
-        chosen += below < uniforms
-    return chosen
+def choose(weights: Floats, uniforms: Floats) -> tuple[Ints, Floats]:
+    """Draw a candidate of each subject; also return how far into its weight the uniform fell."""
+    reach = uniforms * (1 - 1e-12)  # so that rounding cannot lead on to a candidate of no weight
+    totals, passed = np.empty_like(weights), np.zeros(len(uniforms))
+    for own, total in zip(weights, totals, strict=True):  # three times as fast as cumsum
+        passed = np.add(passed, own, out=total)
+    chosen = (totals[:-1] <= reach).sum(axis=0)
+    subjects = np.arange(len(uniforms))
+    return chosen, 1 - (totals[chosen, subjects] - reach) / weights[chosen, subjects]
 
 
-def expected_score(parts: Sequence[ScorePart], weights: Floats, size: int) -> Floats:
-    """Return the score of the observed data."""
+def total_score(parts: Sequence[ScorePart], residuals: Sequence[Floats], size: int) -> Floats:
+    """Return the score, given one value of each part's residuals for each subject."""
     score = np.zeros(size)
-    for part in parts:
-        own = part.residuals
-        score[part.positions] += part.columns @ (own if own.ndim == 1 else _dot(weights, own))
+    for part, own in zip(parts, residuals, strict=True):
+        score[part.positions] += part.columns @ own
     return score
 
 
-def missing_information(parts: Sequence[ScorePart], weights: Floats, size: int) -> Floats:
-    """Return the sum over subjects of the score's variance over their candidates."""
+def missing_information(
+    parts: Sequence[ScorePart], weights: Floats, size: int, emphasis: Floats | None = None
+) -> Floats:
+    """Return the sum over subjects, with any ``emphasis``, of the variance over their candidates.
+
+    After the ``size`` parameters of the parts, each candidate has a constant of its own.
+    """
     parts = [part for part in parts if part.residuals.ndim > 1]
-    missing = np.zeros((size, size))
+    counted = weights if emphasis is None else weights * emphasis
+    missing = np.zeros((size + len(weights),) * 2)
+    missing[size:, size:] = np.diag(counted.sum(axis=1)) - counted @ weights.T
     for number, first in enumerate(parts):
-        centred = first.residuals - _dot(weights, first.residuals)
-        centred *= weights
+        centred = first.residuals - first.mean(weights)
+        centred *= counted
+        missing[size:, first.positions] += centred @ first.columns.T
         for second in parts[number:]:
-            covariance = _dot(centred, second.residuals)
+            covariance = second.mean(centred)
             if len(first.columns) <= len(second.columns):
                 block = (first.columns * covariance) @ second.columns.T
             else:
@@ -139,6 +167,7 @@ def missing_information(parts: Sequence[ScorePart], weights: Floats, size: int) 
             missing[first.positions, second.positions] += block
             if second is not first:
                 missing[second.positions, first.positions] += block.T
+    missing[:size, size:] = missing[size:, :size].T
     return missing
 
 
@@ -148,8 +177,9 @@ def dense_parts(scores: Floats) -> list[ScorePart]:
     return [ScorePart(place, own, ones) for place, own in enumerate(scores)]
 
 
-def sum_rows(rows: Derivatives, subjects: Ints, count: int, size: int) -> Derivatives:
-    """Turn the derivatives of rows into those of their ``count`` subjects."""
+def sum_rows(rows: Derivatives, subjects: Ints, size: int) -> Derivatives:
+    """Turn the derivatives of rows into those of their subjects."""
+    count = int(subjects.max()) + 1
     scores = np.zeros((size, len(rows.loglike), count))
     for part in rows.parts:
         for total, column in zip(scores[part.positions], part.columns, strict=True):

@@ -136,15 +136,15 @@ def maximize(
                 break
             length = 1.0
             if first is not None and longest > max_step:
-                length = min(1.0, max_step / np.abs(step / _inflation(first)).max())
-            accepted = _line_search(objective, params, current.value, length * step)
+                length = min(1.0, max_step / np.abs(step / inflation(first)).max())
+            accepted = line_search(objective, params, current.value, length * step)
             if accepted is None:
                 break
             params, current = accepted
     return Maximum(params, current, step, iteration, converged=close)
 
 
-def _inflation(information: Floats) -> Floats:
+def inflation(information: Floats) -> Floats:
     """Return the roots of the variance inflation factors.
 
     Columns such as a year and its square have huge coefficients that all but cancel.
@@ -157,9 +157,10 @@ def _is_finite(local: LocalModel) -> bool:
     return bool(np.isfinite(local.value) and np.isfinite(local.score).all())
 
 
-def _line_search(
+def line_search(
     objective: Callable[[Floats], Local], params: Floats, value: float, step: Floats
 ) -> tuple[Floats, Local] | None:
+    """Halve a step until it is no worse than ``value``; None if it never is."""
     rounding = 1e-12 * (1.0 + abs(value))
     for _ in range(_MAX_HALVINGS):
         trial = objective(params + step)

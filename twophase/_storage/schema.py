@@ -56,7 +56,13 @@ _FIT = _fields(
 _HAZARD = _fields("~baseline: baseline hazard; ~replicate_jumps: floats[B,K]?")
 _SIEVE_FIT = _fields("is_default_sieve: bool", _FIT)
 _POOLED_FIT = _fields(
-    "pooled: pooled estimates; analysis: fit; imputed: dict; imputations: int", _FIT
+    """pooled: pooled estimates; analysis: fit; imputed: dict; imputations: int;
+    convergence: convergence?""",
+    _FIT,
+)
+_GIVEN_FITS = _fields(
+    "pooled: pooled estimates; analysis: fit?; imputations: int; given: list of fit; obstacle: text?",
+    _FIT,
 )
 _MEASURES = _fields("measures: dict; heading: heading")
 _CURVE = _fields("study: evaluated study; name: text; at: float?")
@@ -183,6 +189,9 @@ RECORDS: dict[str, Fields] = {
         family: family?; analysis_title: text; check_selection: bool""",
         _MODEL,
     ),
+    "model of given fits": _fields(
+        "analysis_title: text; given_facts: dict; family: family?; has_offset: bool", _MODEL
+    ),
     "estimating equation": _fields(
         "function: own code; columns: list of text; start: floats[q]; fingerprint: floats[k]",
         _MODEL,
@@ -205,7 +214,13 @@ RECORDS: dict[str, Fields] = {
         """jumps: floats[K]; opens_stratum: bools[K]; information: hazard information;
         loadings: floats[K,d]; coefficient_loadings: floats[p,d]"""
     ),
-    "pooled estimates": _fields("estimates: floats[m,p]; within: floats[p,p]; degrees: float"),
+    "pooled estimates": _fields(
+        "estimates: floats[m,p]; within: floats[p,p]; degrees: float; term_degrees: floats[p]?"
+    ),
+    "convergence": _fields(
+        """names: list of text; imputed: list of int; memory: floats[v]; burn_in: floats[b,v];
+        means: floats[m,c,v]"""
+    ),
     "labelled fit": _fields("fit: fit"),
     "fit": _FIT,
     "GLM fit": _fields("scale: float", _FIT),
@@ -223,6 +238,8 @@ RECORDS: dict[str, Fields] = {
     ),
     "pooled fit": _POOLED_FIT,
     "pooled Cox fit": _fields("~baseline: baseline hazard", _POOLED_FIT),
+    "pooled given fits": _GIVEN_FITS,
+    "pooled given Cox fits": _fields("~baseline: baseline hazard", _GIVEN_FITS),
     # Measures, curves and tables
     "heading": _fields("facts: dict; notes: list of text"),
     "measure": _fields(

@@ -139,7 +139,7 @@ class ModelledCohort(Population):
     """A cohort in which a model fills in the ``expensive`` columns, so that the rest are known.
 
     The weights describe those columns if every sampled subject has them, and otherwise ``fitted``
-    does. ``is_complete`` says whether they have.
+    does. ``incomplete`` names those that some lack.
     """
 
     def __init__(
@@ -147,13 +147,14 @@ class ModelledCohort(Population):
         data: pd.DataFrame,
         design: Design | None,
         expensive: Collection[str],
-        is_complete: bool,
+        incomplete: Collection[str],
         fitted: Callable[[], Represented],
         id: Column | None = None,
     ) -> None:
         super().__init__(_WHOLE, id)
         self.sample = None if design is None else SampledCohort(data, design)
-        self.expensive, self.is_complete, self.fitted = set(expensive), is_complete, cache(fitted)
+        self.expensive, self.incomplete = set(expensive), set(incomplete)
+        self.fitted = cache(fitted)
 
     def whole(self, rows: Rows, names: Collection[str]) -> Represented | None:
         """Return the whole cohort, for cheap columns."""
@@ -161,7 +162,7 @@ class ModelledCohort(Population):
 
     def weighted(self, rows: Rows, names: Collection[str]) -> Represented:
         """Return the sample with its weights if they serve, and else the fitted distribution."""
-        if self.sample is not None and self.is_complete:
+        if self.sample is not None and self.incomplete.isdisjoint(names):
             with suppress(ValueError):
                 return self.sample.weighted(rows, names)
         return self.fitted()

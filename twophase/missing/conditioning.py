@@ -209,7 +209,7 @@ def gather_conditions(
             if _follows_outcome(values[0], known, observed):
                 continue
             has_score = True
-            if _unexplained(values[0], known).std() <= _NEW_SHARE * values.std():
+            if unexplained(values[0], known).std() <= _NEW_SHARE * values.std():
                 continue
         elif place >= len(named) and _is_banding(variable, [*rows, *unrelated], scores):
             continue
@@ -258,7 +258,7 @@ def _is_banding(variable: Variable, rows: list[Floats], scores: list[Floats]) ->
     if sizes.mean() < _FEWEST_IN_BAND:  # the values of a continuous variable are bands of anything
         return False
     known = np.vstack(rows)
-    projection = codes - _unexplained(codes.astype(np.float64), known)
+    projection = codes - unexplained(codes.astype(np.float64), known)
     for score in (*scores, projection.round(9), *known):
         ranks = (rankdata(score) - 0.5) / len(codes)
         order = np.argsort(np.bincount(codes, ranks) / sizes)
@@ -331,10 +331,11 @@ def _accounts_for(residual: Floats, known: Floats, observed: Observed) -> bool:
     else:
         score = logit(expected[rows]) if observed.is_binary else expected / residual.std()
     is_comparable = rows.sum() > 2 * len(known) and np.isfinite(score).all()
-    return bool(is_comparable and _unexplained(score, known[:, rows]).std() <= _NEW_SHARE)
+    return bool(is_comparable and unexplained(score, known[:, rows]).std() <= _NEW_SHARE)
 
 
-def _unexplained(values: Floats, known: Floats) -> Floats:
+def unexplained(values: Floats, known: Floats) -> Floats:
+    """Return the residuals of a regression on the rows of ``known``."""
     centred = known - known.mean(axis=1, keepdims=True)
     columns = (centred / np.maximum(centred.std(axis=1, keepdims=True), 1e-300)).T
     values = values - values.mean()
@@ -342,6 +343,6 @@ def _unexplained(values: Floats, known: Floats) -> Floats:
 
 
 def _partial_correlation(first: Floats, second: Floats, known: Floats) -> float:
-    own, other = _unexplained(first, known), _unexplained(second, known)
+    own, other = unexplained(first, known), unexplained(second, known)
     size = np.sqrt((own @ own) * (other @ other))
     return float(own @ other / size) if own.std() > 1e-6 * first.std() and size > 0 else 0.0

@@ -38,7 +38,8 @@ REPLICATES = 500
 MAX_BOOTSTRAP_VALUES = 100_000_000  # replicates times parameters
 
 
-_SETTINGS = ("check_selection", "estimator", "grid_level", "ties")  # arguments that name no column
+# The arguments that name no column.
+_SETTINGS = ("check_selection", "estimator", "grid_level", "ties", "within_sample")
 
 
 class CollinearError(ValueError):
@@ -177,6 +178,10 @@ class Model(Stored, Estimator, LikelihoodModel, tag="model"):
     def matrices_of(self, data: pd.DataFrame) -> dict[str, Any]:
         """Return, by attribute, the matrices that other values in the same rows would give."""
         return {"exog": self.require_formula().covariates(Rows(data, self.sample.rows)).exog}
+
+    def with_covariates(self, data: pd.DataFrame) -> Self:
+        """Return this model on other values of the covariates, in a frame of the same rows."""
+        return self._replace(**self.matrices_of(data), frame=snapshot(data))
 
     def outcome_likelihood(
         self, decoders: Decoders, to_impute: bool = True

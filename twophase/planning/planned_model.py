@@ -154,8 +154,9 @@ class PlannedModel:
         whole = whole._replace(**whole.matrices_of(self.with_marker(marker)))
         likelihood = whole.outcome_likelihood({self.name: np.asarray}, to_impute=False)
         start = likelihood.start(np.array([params[name] for name in whole.param_names]))
+        everyone = np.arange(len(marker))
         return lambda other: likelihood.loglike(
-            likelihood.prepare({self.name: other[None]}), start
+            likelihood.prepare(self.name, other[None], everyone), start
         )[0]
 
     @cached_property

@@ -3,32 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from twophase._inputs.formulas.formula import Formula
+import numpy as np
+
+from twophase._inputs.formulas.terms import Terms
 from twophase._numerics.arrays import Bools, Floats, Ints
 from twophase._numerics.candidate_scores import Derivatives
-from twophase.protocols.estimator import Estimator
+from twophase.protocols.estimator import Estimator, Solution
 
-# For each imputed variable: J candidates of n subjects, and what turns a flat run into a column.
-Values = Mapping[str, Floats]
+# For each imputed variable, what turns a flat run of its values into a column.
 Decoders = Mapping[str, Callable[[Floats], Any]]
 M = TypeVar("M", bound=Estimator)
-
-
-@dataclass(frozen=True)
-class Draw:
-    """One imputation (1-by-n values), and the likelihood's parameters that it was drawn at.
-
-    Where the variables are categories, it is the ``chosen`` one of some prepared ``candidates``.
-    """
-
-    values: dict[str, Floats]
-    params: Floats
-    candidates: Any = None
-    chosen: Ints | None = None
 
 
 @dataclass(frozen=True)
@@ -39,47 +27,65 @@ class Refit:
     covariance: Floats
     withheld: Bools
     converged: bool
+    degrees: Floats | float = np.inf  # of each parameter, where the fit has t intervals
+
+    @classmethod
+    def of(cls, found: Solution, cov_type: str) -> Refit:
+        """Keep what pooling needs of a solution."""
+        return cls(found.params, found.covariance(cov_type), found.diverging, found.converged)
 
 
 class OutcomeLikelihood(ABC, Generic[M]):
-    """The likelihood of a model of the whole cohort, as a function of the imputed variables.
+    """The likelihood of a model with no design, as a function of one imputed variable at a time.
 
-    It has parameters of its own, on a standard scale, which may outnumber the model's.
+    It has parameters of its own, on a standard scale, which start with one for each of the model's.
 
     Attributes
     ----------
     basis : the matrix that turns these parameters into the model's.
-    order : which of the model's parameters each of the first of these stands for.
-    is_cheap : which of these parameters multiply no imputed variable.
     response : each subject's outcome, as one number.
     covariates : what else is known of each subject, by name.
     early_exit : for follow-up, a measure of being censored early, which is then positive.
     degrees : the number of observations that count towards degrees of freedom.
+    notes : what the summary should say of it.
+    obstacle : why values must not be drawn from it, if there is a reason.
+    fewest_refreshes : how many calls of ``refresh`` it needs to settle.
+    is_divisible : whether preparing a few subjects costs less than preparing them all.
     """
 
     basis: Floats
-    order: Ints
-    is_cheap: Bools
     response: Floats
     covariates: dict[str, Any]
     early_exit: Floats | None = None
     degrees: int
+    notes: tuple[str, ...] = ()
+    obstacle: str | None = None
+    fewest_refreshes = 1
+    is_divisible: ClassVar[bool] = True
 
     def __init__(self, model: M, decoders: Decoders) -> None:
         self.model, self.decoders = model, decoders
 
     @property
     @abstractmethod
-    def formulas(self) -> list[Formula]:
-        """The model's formulas."""
+    def terms(self) -> list[Terms]:
+        """The terms of each of the model's formulas."""
+
+    @abstractmethod
+    def is_cheap(self, name: str) -> Bools:
+        """Flag the parameters that multiply nothing made of an imputed variable."""
 
     @abstractmethod
     def start(self, params: Floats) -> Floats:
         """Return these parameters, given a fit of the model to its own covariates."""
 
     @abstractmethod
-    def prepare(self, values: Values) -> Any:
-        """Rebuild the terms at some candidates, for the other methods."""
+    def holding(self, name: str, values: Floats, subjects: Ints) -> Self:
+        """Return a copy in which some subjects have other values of a variable."""
+
+    @abstractmethod
+    def prepare(self, name: str, values: Floats, subjects: Ints) -> Any:
+        """Rebuild the terms at J candidates of n subjects: J-by-n, or J-by-1 if they are shared."""
 
     @abstractmethod
     def loglike(self, candidates: Any, params: Floats) -> Floats:
@@ -90,16 +96,19 @@ class OutcomeLikelihood(ABC, Generic[M]):
         """Return each candidate's log-likelihood with its derivatives."""
 
     @abstractmethod
-    def completed(self, values: Values) -> M:
-        """Return the model with each subject's only candidate as its data."""
+    def completed(self) -> M:
+        """Return the model with the values that are held as its data."""
 
-    def refit(self, draw: Draw, cov_type: str) -> Refit:
-        """Fit the model to a completed data set."""
-        found = self.completed(draw.values).solve(self.basis @ draw.params)
-        return Refit(found.params, found.covariance(cov_type), found.diverging, found.converged)
+    def for_measured(self, measured: Bools, params: Floats) -> OutcomeLikelihood[M]:
+        """Return the likelihood by which to draw a variable that these subjects have."""
+        return self
 
-    def refresh(self, candidates: Any, params: Floats, weigh: Callable[[Floats], Floats]) -> Floats:
-        """Update whatever is not among the parameters; ``weigh`` turns ``loglike`` into weights."""
+    def refit(self, params: Floats, cov_type: str) -> Refit:
+        """Fit the completed model, starting from some of these parameters."""
+        return Refit.of(self.completed().solve(self.basis @ params), cov_type)
+
+    def refresh(self, weighted: Iterable[tuple[Any, Floats]], params: Floats) -> Floats:
+        """Update whatever is not among the parameters, given everyone's candidates and weights."""
         return params
 
     def perturb(self, params: Floats, deviation: Floats) -> Floats:

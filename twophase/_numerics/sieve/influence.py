@@ -1,4 +1,4 @@
-"""Each subject's influence on the coefficients of a sieve fit.
+"""Each subject's influence on the estimates of a sieve fit.
 
 It is the subject's score in every parameter times a column of the covariance, and so the derivative
 of the subject's log-likelihood along that column.
@@ -16,25 +16,31 @@ _STEP = 1e-3  # in standard errors
 _CHUNK_CELLS = 500_000
 
 
-def influence(fit: SieveFit) -> Floats:
-    """Return influence values, subjects by coefficients."""
+def influence(fit: SieveFit, by_params: Floats, by_slot: Floats | None = None) -> Floats:
+    """Return the subjects' influence on m estimates, given their slopes in coefficients and log jumps."""
     likelihood, point = fit.sieve.likelihood, fit.maximum.at
     dense, cumulative, directions = point.covariance_root()
-    root_counts = np.sqrt(likelihood.cells.counts)
-    values = []
-    for loadings in fit.sieve.to_params @ dense[likelihood.coefficients]:
-        error = np.linalg.norm(loadings)
-        unit = loadings / error
-        log_jumps = np.empty(0)
-        if likelihood.grid is not None:
-            log_jumps = likelihood.grid.difference(cumulative @ unit) / point.jumps
-        masses = [each.directions @ (directions[each.place] @ unit) for each in point.reduced]
-        shift = _STEP * np.concatenate(
-            [dense @ unit, log_jumps, np.concatenate(masses) / root_counts]
-        )
+    root_counts, grid = np.sqrt(likelihood.cells.counts), likelihood.grid
+    values = np.zeros((len(by_params), len(likelihood.problem.point)))
+    for number, loadings in enumerate(
+        by_params @ fit.sieve.to_params @ dense[likelihood.coefficients]
+    ):
+        variance, log_jumps, own = 0.0, np.empty(0), np.zeros(len(cumulative))
+        if by_slot is not None and grid is not None and point.hazard is not None:
+            on_jumps = by_slot[number] / point.jumps
+            slopes = on_jumps - grid.following(on_jumps)
+            own = point.hazard.solve(slopes[:, None])[:, 0]
+            loadings, variance = loadings + slopes @ cumulative, float(slopes @ own)
+        if (error := np.sqrt(variance + loadings @ loadings)) == 0:
+            continue
+        if grid is not None:
+            log_jumps = grid.difference(cumulative @ loadings + own) / point.jumps
+        masses = [each.directions @ (directions[each.place] @ loadings) for each in point.reduced]
+        column = np.concatenate([dense @ loadings, log_jumps, np.concatenate(masses) / root_counts])
+        shift = _STEP * column / error
         above, below = (_by_subject(likelihood, fit.maximum.params + s) for s in (shift, -shift))
-        values.append(error * (above - below) / (2 * _STEP))
-    return np.array(values).T
+        values[number] = error * (above - below) / (2 * _STEP)
+    return values.T
 
 
 def _by_subject(likelihood: SieveLikelihood, params: Floats) -> Floats:

@@ -123,7 +123,7 @@ class SieveLikelihood:
 
     def _evaluate(self, params: Floats, accuracy: float) -> SievePoint:
         problem, cells, state = self.problem, self.cells, self.state(params)
-        pooled = self._pooled_masses(state)
+        pooled = self.pooled_masses(state)
         pooled = np.maximum(pooled / pooled.sum(), 1e-200)
         self.nodes = choose_nodes(partial(self._probes, state), pooled, accuracy, self.nodes)
         points = self.nodes.points
@@ -159,14 +159,15 @@ class SieveLikelihood:
                 )
         return self._point(sums, params, state, masses)
 
-    def _pooled_masses(self, state: State) -> Floats:
+    def pooled_masses(self, state: State) -> Floats:
+        """Return the masses before any tilt, added up over the basis functions."""
         cells, size = self.cells, self.cells.point.max() + 1
         return group_sums(cells.point, state.masses * self._function_sizes[cells.function], size)
 
     def expected_counts(self, params: Floats) -> Floats:
         """Return the number of the cohort's subjects that are expected at each support point."""
         state = self.state(params)
-        pooled = self._pooled_masses(state)
+        pooled = self.pooled_masses(state)
         if not len(self.problem.tilt):
             return pooled
         counts, points = np.zeros(len(pooled)), np.arange(len(pooled))

@@ -82,8 +82,14 @@ class ScoreTests:
         score = contributions.sum(axis=1)
         variance = np.empty((len(terms), len(terms)))
         for feature in np.unique(feature_of):
-            rows = feature_of == feature
-            variance[rows] = terms[rows] @ (terms * self.covariance[feature, feature_of]).T
+            rows, later = (
+                np.flatnonzero(feature_of == feature),
+                np.flatnonzero(feature_of >= feature),
+            )
+            weighted = terms[later]
+            weighted *= self.covariance[feature, feature_of[later]]
+            block = terms[rows] @ weighted.T
+            variance[np.ix_(rows, later)], variance[np.ix_(later, rows)] = block, block.T
         # Where the sample scatters more than the fit expects, a few outliers would pass any test.
         floor = _DEPENDENT * np.diagonal(variance) + 1e-12
         inflation = np.maximum(1.0, (contributions**2).sum(axis=1) / (floor / _DEPENDENT))

@@ -59,7 +59,9 @@ def term_values(terms: Sequence[Term], bases: Floats) -> Floats:
     """Return some terms, standardised, by subjects."""
     values = np.empty((len(terms), bases.shape[1]))
     for row, term in zip(values, terms, strict=True):
-        row[:] = standardise(term.of(bases)[None])
+        row[:] = term.of(bases)
+        row -= row.mean()
+        row /= np.sqrt(row @ row / len(row)) or 1.0
     return values
 
 

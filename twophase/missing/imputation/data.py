@@ -1,23 +1,20 @@
-"""A cohort with values to impute, and the joint model that they come from."""
+"""A cohort with values to impute, and the chain that they are drawn by."""
 
 from __future__ import annotations
 
 from functools import cached_property
 
+import numpy as np
 from statsmodels.genmod import families
 
+from twophase._numerics.arrays import Floats
 from twophase.designs.base import Design
 from twophase.diagnostics.findings import Finding
-from twophase.missing.imputation.checks import (
-    check_normality,
-    check_selection_variables,
-    given_outcome,
-)
-from twophase.missing.imputation.joint import Joint
-from twophase.missing.imputation.markers import Markers
+from twophase.missing.conditioning import check_selection
+from twophase.missing.imputation.chain import Chain
 from twophase.missing.imputation.predictors import ImputationPredictors
 from twophase.missing.imputation.template import ImputedCohort
-from twophase.missing.imputation.variables import is_smooth
+from twophase.missing.imputation.within_sample import as_cohort, matched_sets
 from twophase.models.base import Model
 from twophase.models.results import NotValidError
 from twophase.protocols.outcome_likelihood import OutcomeLikelihood
@@ -60,26 +57,57 @@ class ImputationData(Model):
         assert self.terms is not None
         return self.param_names[: len(self.terms.names)]
 
+    @property
+    def within_sample(self) -> bool:
+        """Whether only the sampled are analysed."""
+        self.sample  # noqa: B018 (refuses once the data is removed)
+        return bool(self.options.get("within_sample"))
+
     @cached_property
     def likelihood(self) -> OutcomeLikelihood[Model]:
-        """The analysis model's likelihood, as a function of the imputed variables."""
+        """The likelihood of the outcome, as a function of the imputed variables."""
         decoders = {variable.name: variable.decode for variable in self.cohort.variables}
-        return self.cohort.template.outcome_likelihood(decoders)
+        return as_cohort(self.cohort.template).outcome_likelihood(decoders)
 
     @cached_property
-    def joint(self) -> Joint:
-        """The fit of the outcome and the imputed variables together, which imputations come from."""
+    def chain(self) -> Chain:
+        """The fitted models that imputations come from."""
         cohort, likelihood = self.cohort, self.likelihood
-        start = cohort.template.solve()
-        factors = [factor for own in likelihood.formulas for factor in own.parsed.factors]
-        smooth = all(is_smooth(variable, factors) for variable in cohort.variables)
-        markers = Markers(cohort.variables, self.predictors.values)
-        return Joint(likelihood, markers, start.params, start.diverging, cohort.ranks, smooth)
+        return Chain(
+            likelihood,
+            cohort.variables,
+            self.predictors.values[1:],
+            np.argsort(cohort.ranks),
+            likelihood.model.sample.given_weights,
+            matched_sets(cohort.template),
+        )
+
+    def completed(self, values: dict[str, Floats]) -> Model:
+        """Return the analysis model with a value of each variable for every subject."""
+        cohort, likelihood = self.cohort, self.likelihood
+        if likelihood.model is not cohort.template:
+            return cohort.completed_sample(values)
+        for own in cohort.variables:
+            if len(gaps := np.flatnonzero(~own.known)):
+                likelihood = likelihood.holding(own.name, values[own.name][gaps], gaps)
+        return likelihood.completed()
 
     def findings(self) -> list[Finding]:
-        """Check the imputation model against the measured subjects."""
-        linear = given_outcome(self.predictors, self.likelihood.response)
-        found = [each for own in self.cohort.variables for each in check_normality(own, linear)]
-        if self.check_selection and self.joint.converged:
-            found += check_selection_variables(self.joint, self.predictors)
-        return found
+        """Test whether a selection variable predicts the measured values, given all that is modelled.
+
+        It does so only if selection used some variable that the imputation model lacks.
+        """
+        findings, dependent = [], self.predictors.outcome_dependent
+        advice = "imputation model", "in impute=", "check_selection=False"
+        for number, imputer in enumerate(self.chain.imputers):
+            name, is_tested = (
+                imputer.variable.name,
+                self.check_selection and imputer.joint.converged,
+            )
+            if is_tested and dependent and name not in self.options["cheap"]:
+                tests, subjects = imputer.tests(self.chain.given(number))
+                findings += [
+                    check_selection(used, tests.pvalue(values[:, subjects]), repr(name), *advice)
+                    for used, values in dependent.items()
+                ]
+        return findings

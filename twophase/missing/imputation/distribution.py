@@ -27,13 +27,11 @@ def fitted_distribution(
     continuous = [own.name for own in model.cohort.variables if own.labels is None]
     finer = told_apart(formula, model.terms, stand_ins, continuous)
     model = model if finer.text == formula.text else first_model(build, finer)
-    cohort, joint = model.cohort, model.joint
-    # The terms are fixed before the fit is given its seed, and must be the same for every seed.
-    rng, template = np.random.default_rng(0), cohort.template
+    cohort, sample = model.cohort, model.sample
     used = data[data.columns.intersection(formula.columns)]
-    copies = []
-    for _ in range(min(-(-_ROWS // len(data)), _MOST_COPIES)):
-        draw = joint.draw_given(joint.params[: joint.split], joint.params[joint.split :], rng)
-        values = {name: own[0] for name, own in draw.values.items()}
-        copies.append(cohort.fill(used, values).take(template.sample.rows))
-    return Represented(Rows(pd.concat(copies)), source=FITTED)
+    copies = [
+        cohort.fill(used, cohort.with_gaps_filled(own.values)).take(sample.rows)
+        for own in model.chain.at_estimates(min(-(-_ROWS // len(data)), _MOST_COPIES))
+    ]
+    weights = None if sample.design is None else np.tile(cohort.template.row_weights, len(copies))
+    return Represented(Rows(pd.concat(copies)), weights, FITTED)

@@ -1,204 +1,243 @@
-"""The joint model of the outcome and the imputed variables: its fit, and draws from it.
-
-The parameters are estimated first. Each imputation then draws them around that estimate, and the
-variables given the parameters. So imputations are independent, and no chain has to find its way
-from a crude start.
-"""
+"""The joint model of the outcome and one imputed variable, with the others held: its estimates."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
+from scipy.linalg import block_diag, cholesky, eigh, lapack, solve_triangular
 
-from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.candidate_scores import normalize
-from twophase._numerics.newton import Maximum, collapsed, invert_information, maximize
-from twophase.missing.imputation.boundary import FLAT, Held
-from twophase.missing.imputation.markers import Markers
-from twophase.missing.imputation.objective import Mixture, Nodes, Objective, ObjectiveAt
-from twophase.missing.imputation.samplers import Enumeration, Metropolis, prepare
-from twophase.missing.imputation.scores import Location, nodes_per_variable, standard_nodes
-from twophase.protocols.outcome_likelihood import Draw, OutcomeLikelihood
+from twophase._numerics.newton import inflation, invert_information, line_search, solve_information
+from twophase.missing.imputation.marker import unit_of
+from twophase.missing.imputation.objective import Block, Information, Objective, Sums
+from twophase.models.base import Model
+from twophase.protocols.outcome_likelihood import OutcomeLikelihood
 
-MAX_CANDIDATES = 1024
-MAX_CANDIDATE_CELLS = 11_000_000  # rows times their ``width``, at about 450 bytes each
-_ROUNDS = 25
-_SETTLED = 0.25  # the squared distance that a round moves the estimates, in standard errors
-_MAX_STEP = 10.0
-_FINISHED = 1e-3  # a remaining step, in standardized parameters
-_FINISHING_STEPS = 8  # in a round, since its nodes, metric and baseline serve only nearby
-_FADED = 100.0  # the growth in a variance that suggests that a parameter runs to infinity
+_MAX_STEPS = 60
+_NEAR, _SETTLED = 10.0, 0.05  # squared distances to the maximum, in standard errors
+_LONGEST_STEP, _SHORT_STEP = 5.0, 1.0  # in a slope, for an indicator or two standard deviations
+_RIDGE, _FLAT = 1e-4, 1e-2  # shares of one subject's information
+_WIDEST_MASS = 2.0  # the error of a log mass; that of one subject's bin is usually 1
+_MOST_RENEWALS = 3
+_FADING = 1.5  # the growth in a variance over one step that suggests an infinite estimate
 
 
-class Joint:
-    """The joint model at its estimates. Its parameters are the outcome's and then the markers'.
+@dataclass(frozen=True)
+class Ridge:
+    """Holds the outcome's parameters near ``center`` where the data say nothing, as in separation.
 
     Attributes
     ----------
-    converged, iterations, diverging : how the search ended; ``diverging`` is in the model's terms.
-    missing_fraction : the fraction of missing information about each of the model's parameters.
+    unit : the information of an average subject, as if every row were equally telling.
+    units : what turns each parameter into a slope for an indicator or two standard deviations.
     """
 
-    def __init__(
-        self,
-        outcome: OutcomeLikelihood,
-        markers: Markers,
-        start: Floats,
-        infinite: Bools,
-        ranks: Ints,
-        smooth: bool,
-    ) -> None:
-        """``start`` is a fit in the model's own terms, in which some parameters may be ``infinite``.
+    center: Floats
+    unit: Floats
+    units: Floats
 
-        ``ranks`` numbers the subjects by id.
-        """
-        self.outcome, self.markers, self.ranks = outcome, markers, ranks
-        self.split = outcome.basis.shape[1]
-        self.count = nodes_per_variable(markers.continuous, smooth)
-        self._check_size()
-        self.location = Location.standard(markers.continuous, markers.cells, len(ranks))
-        self.iterations = 0
-        self._held = Held.nothing()
-        found, first = self._search(np.append(outcome.start(start), markers.start()), infinite)
-        self.params, at = found.params, found.at.holding(self._held)
-        lost = collapsed(self._held.stiffened(at.information), self._held.stiffened(first))
-        flags, back = (found.diverging | lost)[: self.split], np.argsort(outcome.order)
-        held = self._held.involves(outcome.basis)
-        # Of the cheap terms the completed fits can tell, and better: these are centred.
-        self.diverging: Bools = (flags[back] | held) & ~outcome.is_cheap[back]
-        free = self._held.free(len(self.params))
-        values, vectors = np.linalg.eigh(free.T @ at.information @ free)
-        curved = np.abs(values) > FLAT * flags.any()  # an infinite estimate stays where it is
-        self.converged &= bool((values[curved] > 0).all())
-        values, vectors = np.abs(values[curved]), free @ vectors[:, curved]
-        # The symmetric root does not depend on the signs that the eigenvectors happen to have.
-        self._root = (vectors / np.sqrt(values)) @ vectors.T
-        self.missing_fraction = np.where(self.diverging | held, 0, self._missing_fraction(at.seen))
-        self._sampler: Enumeration | Metropolis = (
-            Metropolis(at, self.location, ranks) if markers.continuous else Enumeration(at, ranks)
-        )
+    @classmethod
+    def of(cls, outcome: OutcomeLikelihood[Model], center: Floats, complete: Floats) -> Ridge:
+        """Take the scale from the ``complete`` data's information."""
+        model, size = outcome.model, outcome.model.exog.shape[1]
+        columns = outcome.basis[:size, :size].T @ model.exog.T
+        if model.has_baseline:
+            columns -= columns.mean(axis=1, keepdims=True)
+        gram, others = columns @ columns.T, len(center) - size
+        each = complete[:size, :size].trace() / gram.trace()
+        unit = block_diag(gram * each / len(outcome.response), np.eye(others) / 10)
+        units = np.array([unit_of(row) for row in columns]) / inflation(gram)
+        if model.kind is not None and model.kind.has_scale:  # the outcome has units of its own
+            units *= np.sqrt(each)
+        return cls(center, unit, np.append(units, np.ones(others)))
 
-    def _missing_fraction(self, seen: Mixture) -> Floats:
-        """Estimates vary with the values that are drawn, and with the parameters behind them."""
-        own, basis = slice(self.split), self.outcome.basis
-        bread = basis @ self._held.invert(seen.complete_information[own, own])
-        lost = bread @ seen.missing_information[own]
-        between = (lost[:, own] * bread).sum(axis=1) + ((lost @ self._root) ** 2).sum(axis=1)
-        total = between + (bread * basis).sum(axis=1)
-        return np.asarray(between / np.where(total > 0, total, 1.0))
+
+class Point:
+    """The penalized log-likelihood of the measured values given the outcome, less U' M U / 2.
+
+    U is the score of the cheap parameters in the outcome's own likelihood, and the ``metric`` M
+    is the inverse of its variance. So the inverse of ``information`` is the estimates' covariance.
+    A point may borrow its sums of second order, or only its metric, from an ``earlier`` one.
+    """
+
+    def __init__(self, joint: Joint, params: Floats, sums: Sums, earlier: Point | None) -> None:
+        split, cheap, ridge = joint.objective.split, joint.is_cheap, _RIDGE * joint.ridge.unit
+        self.params, self.sums = params, sums
+        self._masses = np.arange(len(params))[joint.objective.masses]
+        self.second: Information
+        self.metric: Floats
+        self._slopes: Floats
+        self._prior = np.diag(np.append(np.zeros(split), joint.objective.marker.precision))
+        self._prior[:split, :split] = ridge
+        if sums.information is None:
+            assert earlier is not None
+            self.second, self._slopes = earlier.second, earlier._slopes
+        else:
+            self.second = sums.information
+            self._slopes = (self.second.slopes + self._prior[:split])[cheap]
+        if earlier is None:
+            self.metric = invert_information((self.second.variance + ridge)[np.ix_(cheap, cheap)])
+        else:
+            self.metric = earlier.metric
+        away = params.copy()
+        away[:split] -= joint.ridge.center
+        pull = self._prior @ away
+        own = (sums.outcome_score - pull[:split])[cheap]
+        self.value = float(sums.value - (own @ self.metric @ own + pull @ away) / 2)
+        self.score = sums.score + own @ self.metric @ self._slopes - pull
+        marker = joint.objective.marker
+        expected = 1 - sums.score[self._masses] / (marker.bins.counts @ marker.masses)
+        self.misfit = np.abs(np.log(np.maximum(expected, 1e-12)))  # of each mass's fitted count
+
+    @cached_property
+    def information(self) -> Floats:
+        """Minus the expected Hessian."""
+        information = self.second.conditional + self._prior
+        information += self._slopes.T @ self.metric @ self._slopes
+        # A far outlier can be certain for one subject and impossible for the rest, so that its mass
+        # has no curvature. This bounds its step by that of proportional fitting.
+        own = self._masses
+        least = np.abs(self.score[own]) / np.maximum(self.misfit, 1.0) + 1e-6
+        information[own, own] = np.maximum(information[own, own], least)
+        return information
+
+    def step(self) -> Floats:
+        """Return Newton's step."""
+        return solve_information(self.information, self.score)
+
+
+@dataclass(frozen=True)
+class Joint:
+    """The model at some parameters: the outcome's, and then the marker's.
+
+    Attributes
+    ----------
+    near : the last point of the search, whose information serves for these parameters.
+    """
+
+    objective: Objective
+    is_cheap: Bools
+    ridge: Ridge
+    params: Floats
+    near: Point | None = None
+    iterations: int = 0
+    converged: bool = False
 
     @property
-    def combinations(self) -> int:
-        """The number of candidates that each subject has."""
-        return int(self.markers.cells * self.count**self.markers.continuous)
+    def _units(self) -> Floats:
+        marker = self.objective.marker
+        return np.concatenate([self.ridge.units, np.zeros(marker.masses.shape[1]), marker.units])
 
-    @property
-    def width(self) -> float:
-        """What a row costs: each candidate's outcome, variables and columns, and its own columns."""
-        return self.combinations * (1 + len(self.markers.chain) + self.split / 8) + self.split / 4
+    def _point(self, blocks: Sequence[Block], earlier: Point | None, params: Floats) -> Point:
+        return Point(self, params, self.objective.sums(blocks, params, True), earlier)
 
-    def _check_size(self) -> None:
-        rows, limit = len(self.outcome.model.sample.rows), int(MAX_CANDIDATE_CELLS / self.width)
-        if self.combinations > MAX_CANDIDATES or rows > limit:
-            raise ValueError(
-                f"The imputed variables have {self.combinations:,} combinations of values, for each "
-                f"of {rows:,} rows; the limits are {MAX_CANDIDATES:,} combinations and, for this "
-                f"model, {limit:,} rows. Impute fewer variables or a score made of them, merge "
-                "categories, or use weighting."
-            )
+    def fitted(self, blocks: Sequence[Block], is_rough: bool = False) -> Joint:
+        """Search from these parameters. A rough search stops within a few standard errors."""
+        own = replace(self, objective=replace(self.objective, outcome=copy(self.objective.outcome)))
+        with np.errstate(all="ignore"):  # a trial point may overflow; it is then rejected
+            return own._search(blocks, is_rough)
 
-    def nodes(self, markers: Markers, location: Location, params: Floats, count: int) -> Nodes:
-        """Lay out every cell, with ``count`` nodes of each continuous variable around ``location``."""
-        standard, log_weights = standard_nodes(markers.continuous, count, self.ranks)
-        cells = np.repeat(np.arange(markers.cells), len(log_weights))[:, None]
-        standard = np.tile(standard, (1, markers.cells, 1))
-        scores, log_density = location.take(cells).scores(standard)
-        placed = markers.place(cells, scores, params[self.split :])
-        log_base = log_density + np.tile(log_weights, (markers.cells, 1)) + placed.log_mass
-        log_base -= markers.loglike(placed, params[self.split :])
-        return Nodes(
-            scores, placed, prepare(self.outcome, markers.values(placed.working)), log_base
-        )
-
-    def _search(self, params: Floats, infinite: Bools) -> tuple[Maximum[ObjectiveAt], Floats]:
-        """Alternate between maximising and moving the nodes to where each subject's weight is."""
-        markers, unmeasured = self.markers, self.markers.unmeasured()
-        if_hidden, first, objective = self.location, None, None
-        for number in range(_ROUNDS):
-            if objective is None or markers.continuous:
-                hidden = self.nodes(unmeasured, if_hidden, params, self.count)
-                if markers.continuous:
-                    seen = self.nodes(markers, self.location, params, self.count)
-                else:  # the same candidates, of which those that contradict a value are ruled out
-                    possible = markers.agrees(hidden.placed)
-                    seen = replace(hidden, log_base=np.where(possible, hidden.log_base, -np.inf))
-                objective = Objective(self.outcome, markers, seen, hidden, self._held)
-            if number:
-                params = self._refresh(objective.seen, params)
-            with np.errstate(all="ignore"):
-                begun = objective(params)
-            if first is None:
-                first = begun.seen.complete_information
-            begun = self._hold_flat(begun, first, infinite)
-            objective = begun.objective
-            found = self._maximize(begun, tol=1.0 if number else 10.0, maxiter=30)
-            at, before = begun if number else found.at, if_hidden
-            self.location = self.location.updated(objective.seen.scores, at.seen.weights)
-            if_hidden = if_hidden.updated(objective.hidden.scores, at.hidden.weights)
-            moved, params = found.params - params, found.params
-            settled = abs(moved @ found.at.information @ moved) < _SETTLED
-            self.converged = bool(
-                number and settled and found.converged and before.is_near(if_hidden)
-            )
-            if (self.converged or number == _ROUNDS - 1) and not _is_finished(found):
-                # To tell a slow finish from separation, which a later round will hold.
-                found = self._maximize(found.at, tol=1e-9, maxiter=_FINISHING_STEPS)
-                params = found.params
-            if self.converged and _is_finished(found):
+    def _search(self, blocks: Sequence[Block], is_rough: bool) -> Joint:
+        """Far from the maximum, halve steps as needed. Near it, renew the baseline too."""
+        params, renewals, outcome = self.params, 0, self.objective.outcome
+        if self.near is not None and not is_rough:
+            params, renewals = self._refreshed(blocks, params), 1
+        at, before = self._point(blocks, None, params), np.full(self.objective.split, np.inf)
+        if not np.isfinite(at.value):
+            raise ValueError("The likelihood is not finite at the starting values.")
+        for steps in range(self.iterations + 1, self.iterations + _MAX_STEPS):
+            step = at.step()
+            decrement, longest = at.score @ step, np.abs(step * self._units).max()
+            variances = invert_information(at.information).diagonal()[: len(before)]
+            is_near = decrement < _NEAR and max(longest, at.misfit.max()) <= _SHORT_STEP
+            is_settled = decrement < _SETTLED and not (variances > _FADING * before).any()
+            if is_near and (is_rough or (is_settled and renewals >= outcome.fewest_refreshes)):
+                return replace(
+                    self, params=at.params + step, near=at, iterations=steps, converged=True
+                )
+            before = variances
+            if is_near and renewals < max(_MOST_RENEWALS, outcome.fewest_refreshes):
+                at = self._point(blocks, None, self._refreshed(blocks, at.params + step))
+                renewals += 1
+                continue
+            step *= _LONGEST_STEP / max(longest, _LONGEST_STEP)
+            moved = line_search(partial(self._point, blocks, at), at.params, at.value, step)
+            if moved is None:
                 break
-        assert first is not None
-        return found, first
+            at = Point(self, moved[0], moved[1].sums, None)
+        return replace(self, params=at.params, near=at, iterations=steps, converged=False)
 
-    def _hold_flat(self, at: ObjectiveAt, first: Floats, infinite: Bools) -> ObjectiveAt:
-        """Hold what is flat among the parameters that began as infinite, or have faded since."""
-        own, basis = slice(self.split), self.outcome.basis
-        information = at.seen.complete_information[own, own]
-        now, before = (
-            (basis @ invert_information(self._held.stiffened(matrix)) * basis).sum(axis=1)
-            for matrix in (information, first[own, own])
+    def _refreshed(self, blocks: Sequence[Block], params: Floats) -> Floats:
+        objective = self.objective
+        weighted = (
+            (block.candidates, normalize(objective.log_weights(block, params))[0])
+            for block in blocks
         )
-        may_be_infinite = infinite | self._held.involves(basis) | (now > _FADED * before)
-        if not may_be_infinite.any():
-            return at
-        self._held = Held.flat_among(basis, may_be_infinite, information)
-        return at.holding(self._held)
+        own = objective.outcome.refresh(weighted, params[: objective.split])
+        return np.append(own, params[objective.split :])
 
-    def _refresh(self, nodes: Nodes, params: Floats) -> Floats:
-        own, theirs = np.split(params, [self.split])
-        log_prior = nodes.log_base + self.markers.loglike(nodes.placed, theirs)
-        own = self.outcome.refresh(nodes.prepared, own, lambda each: normalize(each + log_prior)[0])
-        return np.append(own, theirs)
+    def updated(self, blocks: Sequence[Block]) -> tuple[Joint, Floats]:
+        """Return the estimates once other variables have changed, and the model that they are of.
 
-    def _maximize(self, start: ObjectiveAt, tol: float, maxiter: int) -> Maximum[ObjectiveAt]:
-        def objective(params: Floats) -> ObjectiveAt:
-            is_start = np.array_equal(params, start.params)
-            return start if is_start else start.objective(params, start.metric)
+        One step is enough, unless it is so long that the information may no longer hold.
+        """
+        with np.errstate(all="ignore"):
+            sums = self.objective.sums(blocks, self.params, False)
+            step = self.root @ (Point(self, self.params, sums, self.near).score @ self.root)
+        if np.abs(step * self._units).max() <= _SHORT_STEP:
+            return self, self.params + step
+        again = self.fitted(blocks)
+        return again, again.params
 
-        found = maximize(objective, start.params, tol=tol, maxiter=maxiter, max_step=_MAX_STEP)
-        self.iterations += found.iterations
-        return found
+    @cached_property
+    def _flat(self) -> tuple[Floats, Floats]:
+        """The variances, and the directions in the outcome's parameters, of infinite estimates."""
+        assert self.near is not None
+        own, unit = slice(self.objective.split), self.ridge.unit
+        covariance = invert_information(self.near.information)[own, own]
+        variances, directions = eigh(unit @ covariance @ unit, unit)
+        return variances[variances > 1 / _FLAT], directions[:, variances > 1 / _FLAT]
 
-    def draw(self, rng: np.random.Generator) -> Draw:
-        """Draw the parameters, and then one imputation of every subject."""
-        deviation = self._root @ rng.standard_normal(len(self.params))
-        own = self.outcome.perturb(self.params[: self.split], deviation[: self.split])
-        return self.draw_given(own, (self.params + deviation)[self.split :], rng)
+    @cached_property
+    def root(self) -> Floats:
+        """The root of the covariance, by which an infinite estimate stays where it is."""
+        assert self.near is not None
+        held, own = self.ridge.unit @ self._flat[1], slice(self.objective.split)
+        information = self.near.information.copy()
+        information[own, own] += held @ held.T / _RIDGE**2
+        # A triangular root gives the same draws whatever the origin of a covariate in an interaction.
+        factor, failed = lapack.dpotrf(information)
+        if failed:  # the search did not end at a maximum
+            return np.asarray(cholesky(invert_information(information), lower=True))
+        root, masses = solve_triangular(factor, np.eye(len(factor))), self.objective.masses
+        root[:, masses] *= np.minimum(_WIDEST_MASS * factor.diagonal()[masses], 1.0)
+        return np.asarray(root)
 
-    def draw_given(self, own: Floats, theirs: Floats, rng: np.random.Generator) -> Draw:
-        """Draw the variables at given parameters of the outcome and of the markers."""
-        return self._sampler.draw(own, theirs, rng)
+    @property
+    def infinite(self) -> Bools:
+        """Flag the model's parameters that have no finite estimate."""
+        (variances, directions), basis = self._flat, self.objective.outcome.basis
+        of_one = (basis @ invert_information(self.ridge.unit) * basis).sum(axis=1)
+        return np.asarray((basis @ directions) ** 2 @ variances > of_one)
 
+    @property
+    def missing_odds(self) -> Floats:
+        """For each of the model's parameters, the variance between imputations over that within."""
+        assert self.near is not None
+        second, basis = self.near.second, self.objective.outcome.basis
+        bread = basis @ invert_information(second.complete + _RIDGE * self.ridge.unit)
+        lost = bread @ second.lost
+        # Estimates vary with the values that are drawn, and with the parameters behind them.
+        between = (lost[:, : bread.shape[1]] * bread).sum(axis=1) + ((lost @ self.root) ** 2).sum(1)
+        return np.where(self.infinite, 0.0, between / (bread * basis).sum(axis=1))
 
-def _is_finished(found: Maximum[ObjectiveAt]) -> bool:
-    return bool(np.abs(found.remaining_step).max() <= _FINISHED)
+    def perturbed(self, params: Floats, rng: np.random.Generator) -> Floats:
+        """Draw parameters around an estimate."""
+        split, deviation = self.objective.split, self.root @ rng.standard_normal(len(params))
+        own = self.objective.outcome.perturb(params[:split], deviation[:split])
+        return np.append(own, (params + deviation)[split:])

@@ -1,135 +1,171 @@
-"""What the parameters of the imputation model are estimated from.
+"""What the parameters of a variable's imputation model are estimated from.
 
 The likelihood of what was observed has two factors: the measured values given the outcome, and the
-outcome with nothing measured. The second speaks of an imputed variable's effect only through the
+outcome with the variable unmeasured. The second speaks of the variable's effect only through the
 shape of the outcome's distribution, so that overdispersion, skewness or tied times pass for an
 effect, and with most subjects unmeasured it would outvote the first. It is therefore used only for
-the *cheap* parameters: those of the outcome that multiply no imputed variable.
+the *cheap* parameters: those of the outcome that multiply nothing made of the variable.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.candidate_scores import (
-    Derivatives,
-    expected_score,
+    ScorePart,
     missing_information,
     normalize,
+    total_score,
 )
-from twophase.missing.imputation.boundary import Held
-from twophase.missing.imputation.markers import Markers, Placed
+from twophase.missing.imputation.marker import Marker
 from twophase.protocols.outcome_likelihood import OutcomeLikelihood
 
 
 @dataclass(frozen=True)
-class Nodes:
-    """Every subject's candidates for integration; ``log_base`` is log(weight / density)."""
+class Block:
+    """Some subjects, at every bin. They have known ``bins``, a ``log_reach`` of each, or neither."""
 
-    scores: Floats
-    placed: Placed
-    prepared: Any
-    log_base: Floats
+    subjects: Ints
+    candidates: Any
+    tilt: list[ScorePart]
+    bins: Ints | None = None
+    log_reach: Floats | None = None
+
+    def given_seen(self, log_weights: Floats) -> Floats:
+        """Leave out what is above a limit."""
+        return log_weights if self.log_reach is None else log_weights + self.log_reach
 
 
-class Mixture:
-    """A log-likelihood that is summed over each subject's candidates, at one point."""
+@dataclass
+class Information:
+    """The sums of second order.
 
-    def __init__(self, factors: list[Derivatives], log_base: Floats, size: int) -> None:
-        self.factors, self._size = factors, size
-        self._parts = [part for factor in factors for part in factor.parts]
-        self.weights, self.value = normalize(sum((own.loglike for own in factors), log_base))
-        self.score = expected_score(self._parts, self.weights, size)
+    Attributes
+    ----------
+    conditional : the expected information of the measured values given the outcome.
+    slopes, variance : minus the derivative of the outcome's own score, and its variance.
+    complete, lost : what complete data would know of the outcome's parameters, and what is lost.
+    """
 
-    @cached_property
-    def complete_information(self) -> Floats:
-        """The information that complete data would be expected to have."""
-        return np.asarray(block_diag(*(own.information(self.weights) for own in self.factors)))
+    conditional: Floats
+    slopes: Floats
+    variance: Floats
+    complete: Floats
+    lost: Floats
 
-    @cached_property
-    def missing_information(self) -> Floats:
-        """What is lost of that."""
-        return missing_information(self._parts, self.weights, self._size)
 
-    @cached_property
-    def information(self) -> Floats:
-        """Minus the Hessian."""
-        return self.complete_information - self.missing_information
+@dataclass
+class Sums:
+    """The first factor's value and score, and the second's score in the outcome's parameters."""
+
+    value: float
+    score: Floats
+    outcome_score: Floats
+    information: Information | None
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The model, with nodes for what is known of each subject and for nothing being known."""
+    """The parameters are the outcome's and then the marker's.
 
-    outcome: OutcomeLikelihood
-    markers: Markers
-    seen: Nodes
-    hidden: Nodes
-    held: Held = field(default_factory=Held.nothing)
-
-    def __call__(self, params: Floats, metric: Floats | None = None) -> ObjectiveAt:
-        """Evaluate it. By default the ``metric`` is this point's own."""
-        split = len(self.outcome.is_cheap)
-
-        def factors(nodes: Nodes) -> list[Derivatives]:
-            return [
-                self.outcome.derivatives(nodes.prepared, params[:split]),
-                self.markers.derivatives(nodes.placed, params[split:], split),
-            ]
-
-        hidden = Mixture(factors(self.hidden), self.hidden.log_base, len(params))
-        shared = self.seen.placed is self.hidden.placed
-        own = hidden.factors if shared else factors(self.seen)
-        seen = Mixture(own, self.seen.log_base, len(params))
-        return ObjectiveAt(self, params, seen, hidden, metric)
-
-
-class ObjectiveAt:
-    """The penalized log-likelihood of the measured values given the outcome, less U' M U / 2.
-
-    U is the score of the cheap parameters in the outcome's own likelihood, and the ``metric`` M
-    is the inverse of its variance. So the inverse of ``information`` is the estimates' covariance.
+    Where the subjects are a sample, its ``weights`` apply to the second factor. The first needs
+    none, since selection depended only on what it is given.
     """
 
-    def __init__(
-        self,
-        objective: Objective,
-        params: Floats,
-        seen: Mixture,
-        hidden: Mixture,
-        metric: Floats | None,
-    ) -> None:
-        self.objective, self.params, self.seen, self.hidden = objective, params, seen, hidden
-        markers, cheap = objective.markers, np.flatnonzero(objective.outcome.is_cheap)
-        before = (len(params) - markers.size, 0)
-        self._precision, tilt = np.pad(markers.precision, before), np.pad(markers.tilt, before)
-        self._slopes, own = hidden.information[cheap], hidden.score[cheap]
-        if metric is None:
-            held = objective.held.within(objective.outcome.is_cheap)
-            metric = held.invert(self._slopes[:, cheap])
-        self.metric = metric
-        penalty = own @ self.metric @ own + self._precision @ params**2
-        self.value = float(seen.value - hidden.value + tilt @ params - penalty / 2)
-        self.score = seen.score - hidden.score + own @ self.metric @ self._slopes
-        self.score += tilt - self._precision * params
+    outcome: OutcomeLikelihood
+    marker: Marker
+    weights: Floats | None
 
-    @cached_property
-    def information(self) -> Floats:
-        """Minus the Hessian, but for a term in U."""
-        conditional = self.seen.information - self.hidden.information + np.diag(self._precision)
-        return np.asarray(conditional + self._slopes.T @ self.metric @ self._slopes)
+    @property
+    def split(self) -> int:
+        """The number of the outcome's parameters."""
+        return int(self.outcome.basis.shape[1])
 
-    def step(self) -> Floats:
-        """Return Newton's step."""
-        return self.objective.held.solve(self.information, self.score)
+    def log_weights(self, block: Block, params: Floats, shift: Floats | None = None) -> Floats:
+        """Return the log chance of each bin given the outcome, less a constant for each subject."""
+        logs = self.marker.log_weights(block.tilt, params, self.split, shift)
+        logs += self.outcome.loglike(block.candidates, params[: self.split])
+        return logs
 
-    def holding(self, held: Held) -> ObjectiveAt:
-        """Return the same point with these directions held, under the metric that applies here."""
-        objective = replace(self.objective, held=held)
-        return ObjectiveAt(objective, self.params, self.seen, self.hidden, None)
+    def sums(self, blocks: Iterable[Block], params: Floats, second_order: bool) -> Sums:
+        """Add up over some subjects."""
+        size, split = len(params), self.split
+        shapes = (size, size), (split, size), (split, split), (split, split), (split, size)
+        information = Information(*map(np.zeros, shapes)) if second_order else None
+        sums = Sums(0.0, np.zeros(size), np.zeros(split), information)
+        for block in blocks:
+            self._add(sums, block, params)
+        return sums
+
+    def _add(self, sums: Sums, block: Block, params: Floats) -> None:
+        size, split = len(params), self.split
+        outcome = self.outcome.derivatives(block.candidates, params[:split])
+        logs = self.marker.log_weights(block.tilt, params, split)
+        logs += outcome.loglike
+        weights, totals = normalize(logs)
+        emphasis = None if self.weights is None else self.weights[block.subjects]
+        means = [part.mean(weights) for part in outcome.parts]
+        counted = means if emphasis is None else [own * emphasis for own in means]
+        sums.outcome_score += total_score(outcome.parts, counted, split)
+
+        parts, seen = [*outcome.parts, *block.tilt], None
+        if block.bins is not None:
+            own = block.bins * len(totals) + np.arange(len(totals))
+            seen_totals, counts = logs.take(own), np.bincount(block.bins, minlength=len(logs))
+            actual = [_at_bins(part.residuals, block.bins, own) for part in parts]
+        elif block.log_reach is not None:
+            seen, seen_totals = normalize(block.given_seen(logs))
+            counts, actual = seen.sum(axis=1), [part.mean(seen) for part in parts]
+        is_measured = block.bins is not None or seen is not None
+        if is_measured:
+            means += [part.mean(weights) for part in block.tilt]
+            surprises = [one - mean for one, mean in zip(actual, means, strict=True)]
+            sums.value += float((seen_totals - totals).sum())
+            sums.score += total_score(parts, surprises, size)
+            sums.score[self.masses] += (counts - weights.sum(axis=1)) @ self.marker.masses
+        if (information := sums.information) is None:
+            return
+
+        def both(emphasis: Floats | None) -> tuple[Floats, Floats]:
+            complete = outcome.information(weights if emphasis is None else weights * emphasis)
+            return complete, self._missing(parts, weights, size, emphasis)
+
+        complete, missing = both(None)
+        lost = missing if seen is None else self._missing(parts, seen, size, None)
+        if block.bins is not None:
+            lost = np.zeros_like(missing)
+        information.conditional += missing - lost
+        information.complete += complete
+        information.lost += lost[:split]
+        if emphasis is not None:
+            complete, missing = both(emphasis**2)
+        information.variance += complete - missing[:split, :split]
+        if emphasis is not None:
+            complete, missing = both(emphasis)
+        information.slopes[:, :split] += complete
+        information.slopes -= missing[:split]
+
+    @property
+    def masses(self) -> slice:
+        """The places of the free log masses among the parameters."""
+        return slice(self.split, self.split + self.marker.masses.shape[1])
+
+    def _missing(
+        self, parts: list[ScorePart], weights: Floats, size: int, emphasis: Floats | None
+    ) -> Floats:
+        """Return the variance of the score, with each bin's constant turned into the free masses."""
+        every, masses = missing_information(parts, weights, size, emphasis), self.marker.masses
+        every[self.masses] = masses.T @ every[size:]
+        every[:, self.masses] = every[:, size:] @ masses
+        return every[:size, :size]
+
+
+def _at_bins(residuals: Floats, bins: Ints, cells: Ints) -> Floats:
+    if residuals.ndim == 1:
+        return residuals
+    return residuals.take(bins if residuals.shape[1] == 1 else cells)

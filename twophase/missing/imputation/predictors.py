@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,10 +18,17 @@ from twophase._inputs.formulas.terms import Terms
 from twophase._inputs.rows import Rows
 from twophase._numerics.arrays import Floats
 from twophase._numerics.scaling import first_dependent, standardize
+from twophase._numerics.tilt.terms import is_indicator
 from twophase._storage.stored import Stored
 from twophase._support.messages import some
 from twophase.designs.base import Design
-from twophase.missing.conditioning import Observed, Selected, Variable, gather_conditions
+from twophase.missing.conditioning import (
+    Observed,
+    Selected,
+    Variable,
+    gather_conditions,
+    unexplained,
+)
 from twophase.missing.imputation.template import ImputedCohort, outcome_columns, refuse_gaps
 from twophase.models.base import Model
 from twophase.models.outcome_likelihood import columns_without
@@ -29,6 +36,7 @@ from twophase.protocols.outcome_likelihood import OutcomeLikelihood
 
 _MEASURED_PER_PREDICTOR = 3
 _FEWEST_CENSORED = 10
+_NEGLIGIBLE_SPREAD = 0.1  # of a log weight
 CENSORING = "censoring"
 
 
@@ -50,21 +58,6 @@ class ImputationPredictors(Stored, tag="imputation predictors"):
         """The variables, each once, without the levels of a category."""
         return list(dict.fromkeys(re.sub(r"\[.*?\](?=:|$)", "", own) for own in self.columns[1:]))
 
-    @property
-    def continuous(self) -> list[int]:
-        """The rows that are a whole variable, with more than two values."""
-        return [
-            place
-            for place, (name, own) in enumerate(zip(self.columns, self.values, strict=True))
-            if self.columns.count(name) == 1 and name != CENSORING and not _is_indicator(own)
-        ]
-
-    def with_curves(self, curves: dict[str, Floats]) -> ImputationPredictors:
-        """Add a second term to some of the variables."""
-        values = np.vstack([self.values, _scaled(np.array([*curves.values()]))[1:]])
-        columns = [*self.columns, *(f"a curve in {name}" for name in curves)]
-        return replace(self, values=values, columns=columns)
-
 
 def choose_predictors(
     cohort: ImputedCohort,
@@ -75,7 +68,7 @@ def choose_predictors(
     is_vouched: bool,
 ) -> ImputationPredictors:
     """Gather the user's terms, the model's cheap covariates and the selection variables."""
-    template = cohort.template
+    template = outcome.model
     measured = min((variable.measured for variable in cohort.variables), key=np.count_nonzero)
     for variable in cohort.variables:
         if np.ptp(outcome.response[variable.measured]) == 0 < np.ptp(outcome.response):
@@ -96,12 +89,17 @@ def choose_predictors(
         own.append(Variable(CENSORING, (CENSORING,), early_exit[None]))
         if np.count_nonzero(early_exit[measured] > 0) < _FEWEST_CENSORED:
             independent = [*independent, CENSORING]
+    is_vouched |= cohort.template.design is not None  # the weights stand for the rest
     declare = (
         "Name those variables in impute=, and pass check_selection=False to say that it has all."
     )
     rows, names, merged, outcome_dependent = gather_conditions(
         own, independent, selected, measured, None if is_vouched else declare
     )
+    if cohort.template.design is not None:
+        weights = _beyond(np.log(template.sample.weights), np.vstack([rows, outcome.response]))
+        rows, outcome_dependent = np.vstack([rows, weights]), {}
+        names += ["the weights"] * len(weights)
     kept = _independent(rows[:, measured])
     if len(kept) < len(rows):
         merged += [names[row] for row in np.setdiff1d(_independent(rows), kept).astype(np.intp)]
@@ -124,13 +122,21 @@ def choose_predictors(
     return ImputationPredictors(_scaled(rows[kept]), behind, outcome_dependent, notes)
 
 
+def _beyond(values: Floats, known: Floats) -> Floats:
+    """Return, as a row, what some rows leave unexplained of a variable; none if that is little."""
+    left = unexplained(values, known)
+    return left[None][: int(left.std() > _NEGLIGIBLE_SPREAD)]
+
+
 def _model_variables(outcome: OutcomeLikelihood[Model]) -> list[Variable]:
     """Return the model's cheap covariates, those that occur only beside an imputed one included."""
     model, imputed = outcome.model, outcome.decoders.keys()
-    columns = [name for formula in outcome.formulas for name in formula.columns]
+    columns = [
+        name for formula in (terms.formula for terms in outcome.terms) for name in formula.columns
+    ]
     variables = [_variable(name, values, columns) for name, values in outcome.covariates.items()]
     alone, beside = set(imputed), dict[str, None]()
-    for formula in outcome.formulas:
+    for formula in (terms.formula for terms in outcome.terms):
         for term in formula.parsed.terms:
             read = formula.columns_of(term)
             if imputed & set(read):
@@ -201,13 +207,9 @@ def _independent(rows: Floats) -> list[int]:
     return kept
 
 
-def _is_indicator(values: Floats) -> bool:
-    return bool(((values == values.min()) | (values == values.max())).all())
-
-
 def _scaled(rows: Floats) -> Floats:
     """Add a constant, and give an indicator a range of one and anything else a spread of a half."""
     scaled = standardize(rows)[0]
     for own in scaled:
-        own /= np.ptp(own) if _is_indicator(own) else 2.0
+        own /= np.ptp(own) if is_indicator(own) else 2.0
     return np.vstack([np.ones(rows.shape[1]), scaled])

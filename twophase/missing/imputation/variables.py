@@ -32,8 +32,7 @@ from twophase._support.messages import counted, some
 FEWEST_MEASURED = 10
 _MOST_VALUES = 5  # numbers that take no more values than this are categories
 _SCALES = {"C": "category", "factor": "category", "I": "linear"}
-_SHAPES = {
-    "category": "categories",
+SHAPES = {
     "linear": "normal",
     "root": "normal in its cube root",
     "log": "log-normal",
@@ -49,7 +48,8 @@ class ImputedVariable(Stored, tag="imputed variable"):
     values : numbers, or positions in ``labels``; NaN where unmeasured or below the limit.
     labels : the categories, or None for a continuous variable.
     is_number : whether the data holds it as numbers.
-    scale : "category", "linear", "root", "log", or "auto" until one of the last three is chosen.
+    scale : "category"; or "linear", "root" or "log", on which a number is normal below its limit;
+        or "auto" until one of those three is chosen.
     limit, below : each subject's detection limit (or minus infinity), and who is below it.
     """
 
@@ -74,7 +74,7 @@ class ImputedVariable(Stored, tag="imputed variable"):
     @property
     def shape(self) -> str:
         """The distribution that it is given, in words."""
-        return _SHAPES[self.scale]
+        return "a free distribution" if self.labels is None else "categories"
 
     def take(self, subjects: Ints) -> ImputedVariable:
         """Keep some subjects."""
@@ -126,7 +126,7 @@ def _is_log_of(name: str, expression: Expression) -> bool:
     return bool(re.fullmatch(rf"(np\.)?log(2|10)?\(`?{re.escape(name)}`?\)", expression.text))
 
 
-def scale_in_model(name: str, factors: Sequence[Expression]) -> str | None:
+def scale_in_model(name: str, factors: Sequence[Expression], has_limit: bool) -> str | None:
     """Return the scale that the analysis needs: a category in C(x), and positive in log(x)."""
     for factor in factors:
         if name not in factor.values:
@@ -135,18 +135,9 @@ def scale_in_model(name: str, factors: Sequence[Expression]) -> str | None:
             raise ValueError(f"{factor.text} cannot use the imputed variable {name!r}.")
         if factor.categorized == name:
             return "category"
-    positive = re.compile(rf"\b(log|log2|log10|sqrt)\(`?{re.escape(name)}`?\)")
+    calls = "log|log2|log10" + "|sqrt" * has_limit  # a measured zero has a root
+    positive = re.compile(rf"\b({calls})\(`?{re.escape(name)}`?\)")
     return "log" if any(positive.search(factor.text) for factor in factors) else None
-
-
-def is_smooth(variable: ImputedVariable, factors: Sequence[Expression]) -> bool:
-    """Say whether the model is linear in the variable, on the scale on which that is normal."""
-    own = [factor for factor in factors if variable.name in factor.values]
-    if variable.scale == "log":
-        return all(_is_log_of(variable.name, factor) for factor in own)
-    if variable.scale == "linear":
-        return all(factor.is_name for factor in own)
-    return variable.scale == "category" or not own
 
 
 def by_variable(given: Any, role: str, names: list[str]) -> dict[str, Any]:

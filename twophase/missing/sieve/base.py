@@ -70,7 +70,7 @@ class SieveSolution(Solution):
     @cached_property
     def influence(self) -> Floats:
         """Influence values, a row for each subject of the cohort, measured or not."""
-        return influence(self.fit)
+        return influence(self.fit, np.eye(len(self.params)))
 
     def profile(self, params: Floats, held: Sequence[int]) -> SieveFit:
         """Maximise again, in the same sieve, with some coefficients held at ``params``."""

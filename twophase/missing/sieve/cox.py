@@ -16,6 +16,7 @@ from twophase._inputs.times import FollowUp
 from twophase._numerics.arrays import Floats
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.sieve.hazard import HazardEstimate, HazardGrid
+from twophase._numerics.sieve.influence import influence
 from twophase._numerics.sieve.outcomes import ProportionalHazards
 from twophase.designs.base import Design
 from twophase.missing.conditioning import Observed
@@ -24,6 +25,7 @@ from twophase.missing.sieve.base import SieveModel, WeightedModel
 from twophase.missing.sieve.results import SieveResults
 from twophase.models.cox.model import CoxPH
 from twophase.models.survival.baseline import Baseline, has_delayed_entry, observed_spans
+from twophase.models.survival.hazard_fit import HazardErrors
 from twophase.models.survival.results import SurvivalResults
 
 
@@ -68,6 +70,9 @@ class SieveCoxPHResults(SieveResults, SurvivalResults, tag="sieve Cox fit"):
         variance, covariance = self.hazard.window_moments(windows)
         hazard = np.exp(self.baseline.log_hazard(windows))
         return variance / hazard**2, covariance / hazard[:, None]
+
+    def _hazard_errors(self, by_slot: Floats, by_params: Floats) -> HazardErrors:
+        return HazardErrors(influence=influence(self.solution.fit, by_params, by_slot))
 
 
 class SieveCoxPH(SieveModel, tag="sieve Cox model"):

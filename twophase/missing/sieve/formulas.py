@@ -87,8 +87,8 @@ def read_formula(
         design.cohort.refuse_draw_flag(formula.required())
     rows = Rows(data, members.sample.rows)
     fitted = partial(distribution, formula)
-    is_complete = bool(measured[members.is_sampled].all())
-    formula = formula.about(ModelledCohort(data, design, expensive, is_complete, fitted))
+    incomplete = [] if measured[members.is_sampled].all() else expensive
+    formula = formula.about(ModelledCohort(data, design, expensive, incomplete, fitted))
     observed = read_outcome(formula, rows)
     terms, covariates, columns, variables = split_formula(
         formula, rows, measured, expensive, intercept

@@ -15,10 +15,12 @@ from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.rows import Rows
 from twophase._numerics.sieve.outcomes import Linear, Logistic
 from twophase._support.messages import check_choice
+from twophase._support.warnings import SieveWarning
 from twophase.designs.base import Design
 from twophase.missing.conditioning import Observed
 from twophase.missing.sieve.arrays import read_arrays
 from twophase.missing.sieve.base import SieveModel, SieveSolution, WeightedModel
+from twophase.missing.sieve.errors import check_errors
 from twophase.missing.sieve.results import SieveResults
 from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.model import GLM
@@ -39,6 +41,9 @@ class SieveGLMResults(SieveResults, tag="sieve GLM fit"):
     model: SieveGLM
 
     def __init__(self, model: SieveGLM, solution: SieveSolution, *arguments: Any) -> None:
+        if model.kind.has_scale and solution.converged:
+            solution.findings.append(own := check_errors(solution.fit))
+            solution.notes += own.report(SieveWarning)
         super().__init__(model, solution, *arguments)
         self.scale = solution.fit.sigma**2
         self._restored()

@@ -234,6 +234,14 @@ class ConditionalLogit(ConditionalData, tag="conditional logit"):
         self.failed_aliquots, self.aliquot_notes = own.failed, tuple(own.notes)
         self._require_a_comparison()
 
+    def with_covariates(self, data: pd.DataFrame) -> Self:
+        """Return this model on other values of the covariates, in a frame of the same rows."""
+        model = super().with_covariates(data)
+        if self.other_aliquots is not None:
+            rows = Rows(data, self.sample.rows)
+            model.other_aliquots = own_batches(self.require_formula(), rows, self.matched).others
+        return model
+
     def _search(
         self, start: Floats | None, maxiter: int, weights: Floats | None = None
     ) -> tuple[Maximum[ConditionalLikelihoodAt], Bools]:

@@ -9,18 +9,18 @@ to the profile likelihood's, at the cost of a few parameters.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import numpy as np
 
-from twophase._numerics.arrays import Bools, Floats, group_representatives, group_sums
+from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives, group_sums
 from twophase._numerics.candidate_scores import Derivatives, Linear, ScorePart, sum_rows
 from twophase._numerics.intervals import Intervals
 from twophase._numerics.risk_sets import RiskSets
 from twophase._numerics.scaling import standardize
 from twophase.models.cox.data import CoxData
 from twophase.models.outcome_likelihood import LinearOutcomeLikelihood
-from twophase.protocols.outcome_likelihood import Decoders, Values
+from twophase.protocols.outcome_likelihood import Decoders
 
 _MAX_RUNS = 6
 _FEWEST_EVENTS = 10  # in a stratum with a baseline of its own
@@ -38,18 +38,19 @@ class CoxOutcomeLikelihood(LinearOutcomeLikelihood[CoxData]):
                 "repeated events. Analyse the first event, or use weighting."
             )
         sets, scaling = _baseline_sets(model) if to_impute else model._sorted[0], model.scaling
-        self._standardize(1 / scaling.sd, -scaling.center / scaling.sd)
         back = np.argsort(sets.order)
         self._intervals = Intervals(
             sets.intervals.first[back], sets.intervals.last[back], len(sets.slots)
         )
-        self._event, self._event_rows = model.status.astype(np.float64), sets.order[sets.events]
-        self._event_slots, self._counts = sets.event_slots, np.bincount(sets.event_slots)
+        self._event, self._slots = model.status.astype(np.float64), np.zeros_like(back)
+        self._slots[sets.order[sets.events]] = sets.event_slots
+        self._counts = np.bincount(sets.event_slots, model.row_weights[sets.order[sets.events]])
         self.degrees = len(sets.events)
         runs = min(round(self.degrees ** (1 / 3) / 2) + 1, _MAX_RUNS)
         run = np.unique(sets.tie_starts * runs // self.degrees, return_inverse=True)[1]
         self._runs = (run == np.arange(run[-1] + 1)[:, None]).astype(np.float64)
-        self._set_basis(np.diag(1 / scaling.sd), len(self._runs))
+        scale = 1 / scaling.sd
+        self._standardize(np.diag(scale), scale, -scaling.center * scale, len(self._runs))
         self._offset = None if model.offset is None else model.offset - model.offset.mean()
         self._describe_subjects()
 
@@ -61,7 +62,7 @@ class CoxOutcomeLikelihood(LinearOutcomeLikelihood[CoxData]):
         np.maximum.at(exit, sample.subjects, model.endog)
         if model.entry is not None:
             self.covariates["entry time"] = entry
-        self.early_exit = _early_exit(entry, exit, self.response > 0)
+        self.early_exit = _early_exit(entry, exit, self.response > 0, sample.weights)
         if model.strata is not None:
             # A subject whose stratum changes is described by its first.
             in_time = np.argsort(model.endog)
@@ -70,67 +71,66 @@ class CoxOutcomeLikelihood(LinearOutcomeLikelihood[CoxData]):
 
     def start(self, params: Floats) -> Floats:
         """Return the standardized coefficients, and take their Breslow estimate as the baseline."""
-        start = np.append((params / self._scale[:, 0])[self.order], np.zeros(len(self._runs)))
-        own = Linear((self.model.exog.T * self._scale + self._shift)[self.order])
-        self._anchor_at(own, start, np.ones((1, len(self._event))))
-        return start
+        rows = np.arange(len(self._event))
+        own = Linear(self._exog * self._scale + self._shift, {}, 1, rows, None)
+        return self.refresh([(own, np.ones((1, len(rows))))], params / self._scale[:, 0])
 
-    def _anchor_at(self, candidates: Linear, params: Floats, weights: Floats) -> None:
-        risks = weights * np.exp(self._predictor(candidates, params))
-        totals = self._intervals.totals(risks.sum(axis=0))
-        self._exact = self._intervals.needs_exact(totals)
-        if self._exact:
-            totals = self._intervals.totals(risks.sum(axis=0), exact=True)
-        means = self._intervals.totals(candidates.sums(risks), exact=self._exact) / totals
-        self._anchor, self._slot_covariates = params, np.vstack([-means, self._runs])
-        self._log_breslow = np.log(self._counts / totals)
-
-    def refresh(
-        self, candidates: Linear, params: Floats, weigh: Callable[[Floats], Floats]
-    ) -> Floats:
+    def refresh(self, weighted: Iterable[tuple[Linear, Floats]], params: Floats) -> Floats:
         """Take a step of EM in the baseline's jumps."""
-        weights = weigh(self.loglike(candidates, params))[:, self.model.sample.subjects]
-        params = np.append(params[: len(candidates)], np.zeros(len(self._runs)))
-        self._anchor_at(candidates, params, weights)
-        return params
+        size = len(self._scale)
+        sums = np.empty((1 + size, len(self._event)))
+        for candidates, weights in weighted:
+            risks = np.exp(self._predictor(candidates, params))
+            risks *= weights if candidates.subjects is None else weights[:, candidates.subjects]
+            sums[0, candidates.rows] = risks.sum(axis=0)
+            sums[1:, candidates.rows] = candidates.sums(risks)
+        sums *= self.model.row_weights
+        totals = self._intervals.totals(sums)
+        self._exact = self._intervals.needs_exact(totals[0])
+        if self._exact:
+            totals = self._intervals.totals(sums, exact=True)
+        self._slot_covariates = np.vstack([-totals[1:] / totals[0], self._runs])
+        self._log_breslow = np.log(self._counts / totals[0])
+        self._anchor = np.append(params[:size], np.zeros(len(self._runs)))
+        return self._anchor
 
     def _predictor(self, candidates: Linear, params: Floats) -> Floats:
-        eta = candidates.predictor(params[: len(candidates)], self._offset)
+        eta = candidates.predictor(params, self._offset)
         return np.asarray(np.minimum(eta, _LARGEST_ETA, out=eta))
 
     def _log_jumps(self, params: Floats) -> Floats:
         return np.asarray(self._log_breslow + (params - self._anchor) @ self._slot_covariates)
 
+    def _follow_up(self, rows: Ints) -> tuple[Intervals, Floats]:
+        every = self._intervals
+        return Intervals(every.first[rows], every.last[rows], every.count), self._event[rows]
+
     def loglike(self, candidates: Linear, params: Floats) -> Floats:
         """Return each candidate's log-likelihood, without the baseline's jump at the event."""
-        hazard = self._intervals.integrals(np.exp(self._log_jumps(params)), exact=self._exact)
+        (intervals, event), subjects = self._follow_up(candidates.rows), candidates.subjects
         rows = self._predictor(candidates, params)
         expected = np.exp(rows)
-        expected *= hazard
-        rows *= self._event
+        expected *= intervals.integrals(np.exp(self._log_jumps(params)), exact=self._exact)
+        rows *= event
         rows -= expected
-        if self._subjects is None:
-            return rows
-        return group_sums(self._subjects, rows.T, len(self.response)).T
+        return rows if subjects is None else group_sums(subjects, rows.T, subjects.max() + 1).T
 
     def derivatives(self, candidates: Linear, params: Floats) -> Derivatives:
-        """Return each candidate's log-likelihood with its derivatives."""
-        intervals, by_slot, fixed = self._intervals, self._slot_covariates, candidates.fixed
-        log_jumps = self._log_jumps(params)
-        jumps = np.exp(log_jumps)
+        """Return ``loglike`` with the derivatives of the whole log-likelihood."""
+        (intervals, event), fixed = self._follow_up(candidates.rows), candidates.fixed
+        by_slot, jumps = self._slot_covariates, np.exp(self._log_jumps(params))
         hazard = intervals.integrals(jumps, exact=self._exact)
         slopes = intervals.integrals(by_slot * jumps, exact=self._exact)
-        eta = self._predictor(candidates, params)
-        risks = np.exp(eta)
+        loglike = self._predictor(candidates, params)
+        risks = np.exp(loglike)
         expected = risks * hazard
-        loglike = eta * self._event - expected
-        loglike[:, self._event_rows] += log_jumps[self._event_slots]
-        at_risk, at_event = -slopes, np.zeros_like(slopes)
+        loglike *= event
+        loglike -= expected
+        at_risk, at_event = -slopes, by_slot.take(self._slots[candidates.rows], axis=1)
         at_risk[: len(fixed)] -= fixed * hazard
-        at_event[: len(fixed)] = fixed
-        at_event[:, self._event_rows] += by_slot[:, self._event_slots]
-        parts = [ScorePart(0, risks, at_risk), ScorePart(0, self._event, at_event)]
-        parts += candidates.varying_parts(self._event - expected)
+        at_event[: len(fixed)] += fixed
+        parts = [ScorePart(0, risks, at_risk), ScorePart(0, event, at_event)]
+        parts += candidates.varying_parts(np.subtract(event, expected, out=expected))
 
         def information(weights: Floats) -> Floats:
             weighted, own = weights * risks, slice(len(candidates))
@@ -142,14 +142,12 @@ class CoxOutcomeLikelihood(LinearOutcomeLikelihood[CoxData]):
             matrix[own, own] += candidates.gram(weighted * hazard)
             return np.asarray(matrix)
 
-        rows = Derivatives(loglike, parts, information)
-        if self._subjects is None:
-            return rows
-        return sum_rows(rows, self._subjects, len(self.response), len(params))
+        rows, subjects = Derivatives(loglike, parts, information), candidates.subjects
+        return rows if subjects is None else sum_rows(rows, subjects, len(params))
 
-    def completed(self, values: Values) -> CoxData:
+    def completed(self) -> CoxData:
         """Return the completed model, which shares the risk sets."""
-        model, sets = super().completed(values), self.model._sorted[0]
+        model, sets = super().completed(), self.model._sorted[0]
         model._sorted = sets, *standardize(model.exog.T, sets.order)
         return model
 
@@ -168,17 +166,18 @@ def _baseline_sets(model: CoxData) -> RiskSets:
     return model._sorted[0]
 
 
-def _early_exit(entry: Floats, exit: Floats, event: Bools) -> Floats:
+def _early_exit(entry: Floats, exit: Floats, event: Bools, weights: Floats) -> Floats:
     """Return each subject's censoring martingale, weighted by the risk that censoring hides.
 
     A variable that is correlated with it changes who stays at risk in just the way that would bias
     a coefficient. It is zero if nobody is censored before the last event.
     """
-    times, counts = np.unique(exit[~event], return_counts=True)
+    times, which = np.unique(exit[~event], return_inverse=True)
+    counts = np.bincount(which, weights[~event], len(times))
     # At a tie the events come first, so they are not at risk of that censoring.
     last = np.where(event, *(np.searchsorted(times, exit, side) for side in ("left", "right")))
     intervals = Intervals(np.searchsorted(times, entry, "right"), last, len(times))
-    at_risk, later_events = intervals.totals(np.array([np.ones(len(event)), event]))
+    at_risk, later_events = intervals.totals(np.array([weights, weights * event]))
     hidden = later_events / at_risk
     own = np.where(event, 0.0, np.append(0.0, hidden)[last])
     return np.asarray(own - intervals.integrals(hidden * counts / at_risk))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, replace
+from typing import Self, cast
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy.linalg import block_diag
 
-from twophase._inputs.formulas.formula import Formula
+from twophase._inputs.formulas.terms import Terms
 from twophase._numerics.arrays import Bools, Floats, Ints, group_representatives, group_sums
 from twophase._numerics.candidate_scores import Derivatives, dense_parts
 from twophase._numerics.marginalized.estimation import estimate
@@ -17,7 +19,7 @@ from twophase._numerics.marginalized.likelihood import Likelihood, Regressors
 from twophase._numerics.quadrature import Quadrature
 from twophase.models.marginalized.data import MarginalizedData
 from twophase.models.outcome_likelihood import columns_without, standard_basis
-from twophase.protocols.outcome_likelihood import Decoders, Draw, OutcomeLikelihood, Refit, Values
+from twophase.protocols.outcome_likelihood import Decoders, OutcomeLikelihood, Refit
 
 _LARGEST_RISE = 1.0  # of log sigma in a draw: near sigma = 0 its normal approximation is useless
 
@@ -26,8 +28,7 @@ _LARGEST_RISE = 1.0  # of log sigma in a draw: near sigma = 0 its normal approxi
 class Distinct:
     """Series of visits that all differ, and which of them each candidate is (J-by-n).
 
-    A measured subject's candidates are one series, and with discrete covariates many subjects
-    share theirs.
+    With discrete covariates many subjects share theirs.
     """
 
     likelihood: Likelihood
@@ -37,53 +38,63 @@ class Distinct:
 class MarginalizedOutcomeLikelihood(OutcomeLikelihood[MarginalizedData]):
     """Each subject's log P(responses)."""
 
+    is_divisible = False
+
     def __init__(self, model: MarginalizedData, decoders: Decoders, to_impute: bool) -> None:
         super().__init__(model, decoders)
         self._bases = [standard_basis(matrix) for matrix in model.regressors.matrices]
         self.basis = block_diag(*self._bases)
-        self.order = np.arange(len(self.basis))
         self._grid = Quadrature(model.grid_level - to_impute)
         self.response, self.degrees = model.sample.subject_means(model.endog), model.sample.count
-        self.covariates = {}
+        self.covariates, self._frame = {}, model.frame
         matrices = model.exog, model.exog_transition, model.exog_latent
-        self.is_cheap = np.zeros(len(self.basis), dtype=bool)
-        formulas = [model.terms, *model.dependence_terms]
-        for terms, matrix, part in zip(formulas, matrices, model.regressors.parts, strict=True):
-            if terms is None:
-                continue
-            for place in columns_without(terms, decoders):
-                self.is_cheap[part.start + place] = True
-                self.covariates.setdefault(
-                    terms.names[place], model.sample.subject_means(matrix[:, place])
-                )
+        for terms, matrix in zip([model.terms, *model.dependence_terms], matrices, strict=True):
+            for place in columns_without(terms, decoders) if terms else ():
+                means = model.sample.subject_means(matrix[:, place])
+                self.covariates.setdefault(cast(Terms, terms).names[place], means)
         if model.offset is not None:
             self.covariates["the offset"] = model.sample.subject_means(model.offset)
 
     @property
-    def formulas(self) -> list[Formula]:
-        """The formulas of the mean and of the dependence."""
-        parts = [self.model.terms, *self.model.dependence_terms]
-        return [terms.formula for terms in parts if terms is not None]
+    def terms(self) -> list[Terms]:
+        """The terms of the mean and of the dependence."""
+        return [terms for terms in (self.model.terms, *self.model.dependence_terms) if terms]
+
+    def is_cheap(self, name: str) -> Bools:
+        """Flag the parameters that multiply nothing made of an imputed variable."""
+        model, flags = self.model, np.ones(len(self.basis), dtype=bool)
+        formulas = [model.terms, *model.dependence_terms]
+        for terms, part in zip(formulas, model.regressors.parts, strict=True):
+            if terms is not None:
+                flags[part] = np.isin(range(len(terms.names)), columns_without(terms, [name]))
+        return flags
 
     def start(self, params: Floats) -> Floats:
         """Return the standardized coefficients."""
         return np.asarray(np.linalg.solve(self.basis, params))
 
-    def _model_at(self, values: Values, candidate: int) -> MarginalizedData:
-        model, sample = self.model, self.model.sample
-        subjects = np.zeros(len(sample.index), dtype=np.intp)
-        subjects[sample.rows] = sample.subjects
-        columns = {n: self.decoders[n](own[candidate, subjects]) for n, own in values.items()}
-        return model.with_covariates(model.frame.assign(**columns))
+    def holding(self, name: str, values: Floats, subjects: Ints) -> Self:
+        """Return a copy in which some subjects have other values of a variable."""
+        sample, other = self.model.sample, copy(self)
+        places = np.full(sample.count, -1)
+        places[subjects] = np.arange(len(subjects))
+        owners, column = places[sample.subjects], self._frame[name].array.copy()
+        filled = np.broadcast_to(values, len(subjects))[owners[owners >= 0]]
+        column[sample.rows[owners >= 0]] = self.decoders[name](filled)
+        other._frame = self._frame.assign(**{name: column})
+        return other
 
-    def completed(self, values: Values) -> MarginalizedData:
+    def completed(self) -> MarginalizedData:
         """Return the model with its terms rebuilt."""
-        return self._model_at(values, 0)
+        return self.model.with_covariates(self._frame)
 
-    def prepare(self, values: Values) -> Distinct:
-        """Return the distinct series among every subject's candidates."""
-        count = len(next(iter(values.values())))
-        each = [self._model_at(values, candidate).regressors for candidate in range(count)]
+    def prepare(self, name: str, values: Floats, subjects: Ints) -> Distinct:
+        """Return the distinct series among the subjects' candidates."""
+        each = [self.holding(name, own, subjects).completed().regressors for own in values]
+        return self._distinct(each, subjects)
+
+    def _distinct(self, each: list[Regressors], subjects: Ints) -> Distinct:
+        count = len(each)
         mean, transition, latent = (
             np.hstack([basis.T @ own.matrices[part].T for own in each]).T
             for part, basis in enumerate(self._bases)
@@ -91,10 +102,12 @@ class MarginalizedOutcomeLikelihood(OutcomeLikelihood[MarginalizedData]):
         offset, visits = np.tile(each[0].offset, count), np.tile(each[0].visits, count)
         response = np.tile(self.model.likelihood.response, count)
         stacked = Likelihood(response, Regressors(mean, transition, latent, offset, visits))
-        index, keys = pd.factorize(_fingerprints(stacked))
+        wanted = np.sort((subjects + len(self.response) * np.arange(count)[:, None]).ravel())
+        index, keys = pd.factorize(_fingerprints(stacked)[wanted])
         first = np.zeros(len(visits), dtype=bool)
-        first[group_representatives(index, len(keys))] = True
-        return Distinct(_among(stacked, first), index.reshape(count, -1))
+        first[wanted[group_representatives(index, len(keys))]] = True
+        places = np.argsort(np.argsort(subjects))
+        return Distinct(_among(stacked, first), index.reshape(count, -1)[:, places])
 
     def loglike(self, candidates: Distinct, params: Floats) -> Floats:
         """Return each candidate's log-likelihood."""
@@ -116,19 +129,14 @@ class MarginalizedOutcomeLikelihood(OutcomeLikelihood[MarginalizedData]):
         parts = dense_parts(scores.take(index, axis=1))
         return Derivatives(at.contributions.loglike[index], parts, information)
 
-    def refit(self, draw: Draw, cov_type: str) -> Refit:
+    def refit(self, params: Floats, cov_type: str) -> Refit:
         """Fit each distinct series once, weighted by the number of subjects who have it."""
-        if draw.chosen is None:
-            candidates = self.prepare(draw.values)
-            index = candidates.index
-        else:
-            candidates = draw.candidates
-            index = np.take_along_axis(candidates.index, draw.chosen, 0)
-        counts = np.bincount(index[0], minlength=len(candidates.likelihood.weights))
-        likelihood = _among(candidates.likelihood, counts > 0, counts)
-        found = estimate(likelihood, draw.params, level=self.model.grid_level)
+        series = self._distinct([self.completed().regressors], np.arange(len(self.response)))
+        own, counts = series.likelihood, np.bincount(series.index[0]).astype(np.float64)
+        likelihood = Likelihood(own.response, own.regressors, counts)
+        found = estimate(likelihood, params, level=self.model.grid_level)
         if found.diverging.sum() > 1:  # centring may have spread a separation to the intercept
-            return super().refit(draw, cov_type)
+            return super().refit(params, cov_type)
         covariance = found.covariance
         if cov_type == "robust":
             covariance = (found.influence.T * likelihood.weights) @ found.influence
@@ -160,11 +168,10 @@ def _fingerprints(likelihood: Likelihood) -> NDArray[np.complex128]:
     return np.asarray(real + 1j * imaginary)
 
 
-def _among(likelihood: Likelihood, kept: Bools, counts: Ints | None = None) -> Likelihood:
-    """Return the likelihood of some series, each of which stands for ``counts`` subjects."""
+def _among(likelihood: Likelihood, kept: Bools) -> Likelihood:
+    """Return the likelihood of some series."""
     own = likelihood.regressors
     rows = np.flatnonzero(np.repeat(kept, own.visits))
     mean, transition, latent = (matrix.T.take(rows, axis=1).T for matrix in own.matrices)
     regressors = Regressors(mean, transition, latent, own.offset[rows], own.visits[kept])
-    weights = None if counts is None else counts[kept].astype(np.float64)
-    return Likelihood(likelihood.response[rows], regressors, weights)
+    return Likelihood(likelihood.response[rows], regressors)

@@ -33,8 +33,11 @@ def competing_risks(
     fits: Sequence[HazardFit], requests: Sequence[RiskRequest], intervals: bool
 ) -> tuple[Floats, Floats]:
     """Return the first cause's risk and its standard error, for the first request's estimates."""
-    errors = JointErrors(fits)
     intervals = intervals and not any(fit.withheld.any() for fit in fits)
+    if intervals and any(fit.is_pooled for fit in fits):
+        risk = competing_risks(fits, requests, False)[0]
+        return risk, risk * _pooled_error(fits, requests)
+    errors = JointErrors(fits)
     own = requests[0]
     shape = len(own.profiles.complete), len(own.times)
     event_times = sum(len(fit.baseline.times) for fit in fits)
@@ -80,6 +83,19 @@ def competing_risks(
     withheld = np.logical_or.reduce([cause.withheld for cause in causes])
     risk[known] = np.where(withheld, np.nan, risk[known].clip(0, 1))
     return risk.ravel(), np.where(np.isnan(risk), np.nan, se).ravel()
+
+
+def _pooled_error(fits: Sequence[HazardFit], requests: Sequence[RiskRequest]) -> Floats:
+    """Return the error of each log risk by Rubin's rules, with the causes' imputations in pairs."""
+    completed = zip(*(fit.completed_fits() for fit in fits), strict=False)
+    count, (within, total, squares) = 0, np.zeros((3, len(requests[0].start)))
+    for own in completed:
+        risk, se = competing_risks(own, requests, True)
+        risk = np.where(risk == 0, 1.0, risk)
+        count, within = count + 1, within + (se / risk) ** 2
+        total, squares = total + np.log(risk), squares + np.log(risk) ** 2
+    between = np.maximum(squares - total**2 / count, 0.0) / (count - 1)
+    return np.asarray(np.sqrt(within / count + (1 + 1 / count) * between))
 
 
 def _box(log_relative: Floats, start: Floats) -> ChebyshevBox | None:

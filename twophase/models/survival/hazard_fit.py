@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from itertools import repeat
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -39,6 +41,7 @@ class HazardFit(Results):
     """A fit with a baseline hazard. A model's results give ``_fit_baseline`` and ``_window_moments``."""
 
     ratio_name = "hazard ratio"
+    is_pooled: ClassVar[bool] = False
 
     @cached_property
     def baseline(self) -> Baseline:
@@ -92,16 +95,23 @@ class HazardFit(Results):
         """
         raise NotImplementedError
 
+    def hazard_moments(self, windows: Intervals) -> tuple[Floats, Floats]:
+        """Return ``_window_moments`` under the fit's kind of variance."""
+        return (self._window_moments if self.bootstrap is None else self._bootstrap_moments)(
+            windows
+        )
+
     def _hazard_errors(self, by_slot: Floats, by_params: Floats) -> HazardErrors:
         """Return this fit's part in the errors of m functions of its hazard.
 
         The arguments are their derivatives in each of the baseline's log jumps (m-by-K), and in
         ``params`` while the jumps stay as they are (m-by-p).
         """
-        raise ValueError(
-            "Intervals under competing events need CoxPH or ConditionalLogit fits. For the risk "
-            "alone, give intervals=False."
-        )
+        raise NotImplementedError
+
+    def completed_fits(self) -> Iterator[HazardFit]:
+        """Yield the fit to each completed data set, which for one that is not pooled is itself."""
+        return repeat(self)
 
     def _window_degrees(self, windows: Intervals) -> tuple[Floats, Floats]:
         """Return the sandwich variance of each window's ``log_hazard``, and its degrees of freedom."""

@@ -113,7 +113,7 @@ class JointErrors:
     def _weighted(self) -> tuple[HazardFit, Ints]:
         """The first fit under a design, and its subjects."""
         pairs = zip(self.fits, self._numbering[0], strict=True)
-        return next((fit, own) for fit, own in pairs if own is not None and fit.design is not None)
+        return next((fit, own) for fit, own in pairs if own is not None and _is_of_sample(fit))
 
     def _apply_variance(self, sampled: Floats) -> Floats:
         fit = self._weighted[0]
@@ -147,7 +147,7 @@ class JointErrors:
             if part.influence is None or own is None:
                 variance, conditional = variance + part.variance, True
                 covariance[:, columns] = part.covariance
-            elif fit.design is None:
+            elif not _is_of_sample(fit):
                 cohort += group_sums(own, part.influence, len(ids))
             else:
                 weighted.append((fit.design, part.influence))
@@ -161,6 +161,10 @@ class JointErrors:
                 "design that samples the cases of every cause, or give intervals=False."
             )
         return _Errors(cohort, sum(influences[1:], influences[0]), variance, covariance)
+
+
+def _is_of_sample(fit: HazardFit) -> bool:
+    return fit.design is not None and fit.model.is_weighted
 
 
 def _ids(model: Model, name: Any) -> pd.Index | None:

@@ -161,8 +161,7 @@ class SurvivalResults(HazardFit):
         used = windows.first < windows.last
         if used.any():
             nonempty = Intervals(windows.first[used], windows.last[used], windows.count)
-            moments = self._window_moments if self.bootstrap is None else self._bootstrap_moments
-            variance[used], covariance[used] = moments(nonempty)
+            variance[used], covariance[used] = self.hazard_moments(nonempty)
         total = variance[which]
         total += ((deviations @ self.covariance[:size, :size]) * deviations).sum(axis=1)[:, None]
         for own, column in zip(covariance.T, deviations.T, strict=True):
@@ -212,7 +211,7 @@ class SurvivalResults(HazardFit):
             Cause-specific fits, on the same time, for the events that would prevent this one.
             Without them the risk is that of a world with no such events. For intervals, each
             shares this fit's design or uses the full cohort, and the errors are from the subjects'
-            influence values, also after a bootstrap.
+            influence values, also after a bootstrap. Sieve and pooled fits use the full cohort.
         alpha : float
             The limits are at level ``1 - alpha``, and are formed on the log cumulative hazard.
         extend : bool

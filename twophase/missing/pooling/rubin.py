@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Bools, Floats
 from twophase._storage.stored import Stored
+from twophase.protocols.outcome_likelihood import Refit
 
 
 @dataclass(frozen=True, eq=False)
 class Pooled(Stored, tag="pooled estimates"):
-    """The m-by-p ``estimates``, the mean of their covariances, and the complete data's ``degrees``."""
+    """The m-by-p ``estimates``, the mean of their covariances, and the complete data's ``degrees``.
+
+    Design-based fits also have ``term_degrees``. A contrast takes the fewest among its parameters.
+    """
 
     estimates: Floats
     within: Floats
     degrees: float
+    term_degrees: Floats | None = None
+
+    @classmethod
+    def of(cls, fits: Sequence[Refit], degrees: float) -> Pooled:
+        """Pool some fits, which have at most these ``degrees`` of freedom."""
+        inverse = np.mean([np.broadcast_to(1 / fit.degrees, len(fit.params)) for fit in fits], 0)
+        return cls(
+            np.array([fit.params for fit in fits]),
+            np.mean([fit.covariance for fit in fits], axis=0),
+            max(degrees, 1),
+            1 / np.fmax(inverse, 1 / max(degrees, 1)) if inverse.any() else None,
+        )
 
     @cached_property
     def between(self) -> Floats:
@@ -42,14 +59,18 @@ class Pooled(Stored, tag="pooled estimates"):
         )
         return np.asarray(added / np.where(total > 0, total, 1.0))
 
-    def _combine(self, share: Floats | float, inverse_large_sample: Floats | float) -> Floats:
-        observed = (self.degrees + 1) / (self.degrees + 3) * self.degrees * (1 - share)
+    def _combine(
+        self, used: Bools, share: Floats | float, inverse_large_sample: Floats | float
+    ) -> Floats:
+        own = self.degrees if self.term_degrees is None else self.term_degrees
+        degrees = np.where(used, own, self.degrees).min(axis=-1)
+        observed = (degrees + 1) / (degrees + 3) * degrees * (1 - share)
         return np.asarray(1 / (inverse_large_sample + 1 / np.maximum(observed, 1.0)))
 
     def degrees_of(self, contrasts: Floats) -> Floats:
         """Return the degrees of freedom of each contrast."""
         shares = self.shares(contrasts)
-        return self._combine(shares, shares**2 / (len(self.estimates) - 1))
+        return self._combine(contrasts != 0, shares, shares**2 / (len(self.estimates) - 1))
 
     @property
     def by_parameter(self) -> Floats:
@@ -69,7 +90,11 @@ class Pooled(Stored, tag="pooled estimates"):
         rank = max(round(np.vdot(inverse, total / np.outer(scale, scale))), 1)
         inverse_degrees = (np.vdot(shares, shares.T) + shares.trace() ** 2) / (2 * rank)
         return float(
-            self._combine(shares.trace() / rank, inverse_degrees / (len(self.estimates) - 1))
+            self._combine(
+                np.abs(contrasts).sum(axis=0) > 0,
+                shares.trace() / rank,
+                inverse_degrees / (len(self.estimates) - 1),
+            )
         ), 1.0
 
     def missing_information(self) -> Floats:

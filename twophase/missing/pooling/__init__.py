@@ -1,0 +1,1 @@
+"""Estimates pooled over completed data sets."""
