@@ -11,7 +11,8 @@ from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.imputation import mice
 
 import twophase as tp
-from tests.benchmarks.harness import best_time, peak_memory, report
+from tests.benchmarks.harness import best_time, peak_memory, report, run_r
+from tests.imputation.cohorts import CONFOUNDED, CONFOUNDERS, confounded
 from twophase.datasets import LUNG_FORMULA, lung_cohort
 
 IMPUTATIONS = 20
@@ -69,6 +70,45 @@ def beside_chained_equations(size=2000):
     report(f"logistic, N = {size:,}", best_time(ours, 0.5), "statsmodels MICE", their_time, 2)
 
 
+SMCFCS = """
+cohort$school <- factor(cohort$school, c("a", "b", "c"))
+kinds <- c("norm", "norm", "norm", "norm", "logreg", "logreg", "mlogit", "", "")
+formula <- "Surv(time, event) ~ {terms}"
+start <- cpu()
+capture.output(imputed <- smcfcs(cohort, "coxph", formula, kinds, m = 1, numit = {iterations}))
+answer(time = cpu() - start, coef = unname(coef(coxph(as.formula(formula), imputed$impDatasets[[1]]))))
+"""
+
+
+def with_confounders(size):
+    data = confounded(size, np.random.default_rng(size)).drop(columns="y")
+    design = tp.CaseCohort.draw(data, "event", fraction=0.1, rng=1)
+    data["x"] = data["x"].where(design.sampled)
+    formula, options = (
+        f"Surv(time, event) ~ {CONFOUNDED}",
+        {"model": tp.CoxPH, "impute": ["x ~ 1", *CONFOUNDERS]},
+    )
+    return data, lambda: tp.MultipleImputation(formula, data, design, **options).fit(
+        IMPUTATIONS, rng=1, progress=False
+    )
+
+
+def beside_smcfcs(size=60_000, iterations=10):
+    """smcfcs's imputations are independent, so one is timed, with its default of ten iterations."""
+    (data, run), fits = with_confounders(size), []
+    ours = best_time(lambda: fits.append(run()), 0.1)
+    script = SMCFCS.format(terms=CONFOUNDED, iterations=iterations)
+    theirs = run_r(["smcfcs", "survival"], script, cohort=data)
+    if theirs is not None:
+        assert (np.abs(fits[0].params - theirs["coef"]) < 4 * fits[0].bse).all()
+    work = f"a marker and six covariates with gaps, N = {size:,}"
+    report(work, ours, "smcfcs", theirs and IMPUTATIONS * theirs["time"], 20)
+    tenth = best_time(with_confounders(size // 10)[1], 0.1)
+    print(
+        f"  {peak_memory(run) / 1e9:.2f} GB at most (target 2); {ours / tenth:.1f} times a tenth's time"
+    )
+
+
 def awkward(size):
     """Tied days, delayed entry, 1,000 strata, 50 covariates and string ids."""
     rng = np.random.default_rng(0)
@@ -122,6 +162,7 @@ def main():
     model, layout = tp.MarginalizedTransition, {"id": "id", "visit": "visit"}
     beside_complete_fits("longitudinal, lung", LUNG_FORMULA, data, design, "snp", model, **layout)
     beside_chained_equations()
+    beside_smcfcs()
     if "--full" in sys.argv:
         growth()
 

@@ -200,3 +200,34 @@ def test_members_of_a_matched_set_predict_each_other(terms, options):
         fit.bse["z"] ** 2 - full.bse["z"] ** 2
     )
     assert fit.ratio_name == "odds ratio"
+
+
+@pytest.mark.parametrize("within_sample", [False, True])
+def test_the_measures_are_pooled_over_the_completed_samples(within_sample):
+    data = with_gaps(single(800))
+    design = case_cohort(data)
+    base, fit = (
+        imputing("cox", terms, data, design, impute, within_sample=within_sample).fit(COUNT, rng=1)
+        for terms, impute in [
+            ("z + grade", ["z", "grade"]),
+            ("x + z + grade", ["x ~ 1", "z", "grade"]),
+        ]
+    )
+    completed = [{"data": fit.completed(n), "design": design} for n in range(COUNT)]
+    for found, each in [
+        (tp.evaluate(fit, 5), [tp.evaluate(fit, 5, **own) for own in completed]),
+        (tp.added_value(base, fit, 5), [tp.added_value(base, fit, 5, **own) for own in completed]),
+    ]:
+        estimates, errors = zip(
+            *((own["auc at 5"].estimate, own["auc at 5"].bse) for own in each), strict=True
+        )
+        mean, error, *_ = rubin(estimates, np.square(errors), 100)
+        assert_allclose([found["auc at 5"].estimate, found["auc at 5"].bse], [mean, error])
+        assert "pooled over 5 completed samples" in str(pickle.loads(pickle.dumps(found)).summary())
+    assert_allclose(found.test.pvalue, fit.pvalues["x"])
+    table = found.to_frame().dropna(subset="base")
+    assert_allclose(table["extended"] - table["base"], table["estimate"], atol=1e-12)
+    held_out = tp.evaluate(fit, 5, cv=2, rng=1)
+    assert abs(held_out["auc at 5"].estimate - tp.evaluate(fit, 5)["auc at 5"].estimate) < 0.08
+    with pytest.raises(ValueError, match="holds no data"):
+        tp.evaluate(tp.pool(fit.fits()), 5)

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import twophase as tp
+from tests.imputation.cohorts import single
 from tests.sieve import cohorts
 from tests.sieve.oracle import Oracle
 
@@ -371,3 +372,24 @@ def test_a_sample_drawn_on_another_endpoint():
     design = tp.ResidualExtremes.draw(data, working, 400, rng=1)
     with pytest.raises(ValueError, match="Selection used the working model's residual"):
         tp.SieveCoxPH.from_formula(SURV + "x + z1", data, design, expensive="x").fit()
+
+
+def test_competing_risks_of_a_fully_measured_cohort_have_the_cox_models_errors():
+    data = single(400).assign(died=lambda d: (d["event"] == 0) & (d["id"] % 3 == 0))
+    formulas = "Surv(time, event) ~ x + z", "Surv(time, died) ~ x"
+    sieves = [tp.SieveCoxPH.from_formula(own, data, expensive="x").fit() for own in formulas]
+    plain = [tp.CoxPH.from_formula(own, data, ties="breslow").fit() for own in formulas]
+    expected = plain[0].absolute_risk(data.head(3), [3, 7], competing=plain[1])
+    for other in (sieves[1], plain[1]):
+        assert_allclose(
+            sieves[0].absolute_risk(data.head(3), [3, 7], competing=other), expected, rtol=1e-4
+        )
+
+
+def test_a_sampled_sieve_risk_keeps_its_error_beside_a_negligible_competing_event():
+    data = single(3000).assign(died=lambda d: (d["event"] == 0) & (d["id"] % 300 == 0))
+    design = tp.CaseCohort(data, "event", "sub", id="id")
+    fit = tp.SieveCoxPH.from_formula("Surv(time, event) ~ x + z", data, design, expensive="x").fit()
+    death = tp.CoxPH.from_formula("Surv(time, died) ~ 1", data).fit()
+    alone, shared = (fit.absolute_risk(data.head(3), 7, competing=own) for own in (None, death))
+    assert_allclose(shared["se"], alone["se"], rtol=0.1)

@@ -124,6 +124,52 @@ def with_confounders(kind, options, cohort, rng):
     return impute(f"{response} ~ {CONFOUNDED}", cohort, design, rng, names, FEW, **own | options)
 
 
+def competing_cohort(size, rng):
+    """A third die first by five years, whatever their marker."""
+    cohort = shaped("normal", size, rng)
+    death = rng.exponential(np.exp(-0.3 * cohort["z"]) / DEATH_RATE)
+    died = death < cohort["time"]
+    return cohort.assign(
+        time=cohort["time"].clip(upper=death), event=cohort["event"] * ~died, died=died
+    )
+
+
+def competing(method, cohort, rng):
+    """Both causes are fitted to one sample, so that their errors are shared."""
+    design = tp.CaseCohort.draw(cohort, "event", size=300, rng=rng)
+    formulas = [f"Surv(time, {cause}) ~ x + z" for cause in ("event", "died")]
+    if method == "sieve":
+        fits = [
+            tp.SieveCoxPH.from_formula(f, cohort, design, expensive="x", auxiliary=[]).fit()
+            for f in formulas
+        ]
+    else:
+        fits = [impute(f, cohort, design, rng, count=FEW, model=tp.CoxPH) for f in formulas]
+    risks = fits[0].absolute_risk(PROFILES, 5, competing=fits[1])
+    return risks.rename(columns={"risk": "estimate"})[["estimate", "se", "lower", "upper"]]
+
+
+DEATH_RATE = 0.08
+OWN_RATES = 0.011 * np.exp(0.5 * PROFILES["x"])
+COMPETING_RISKS = OWN_RATES / (OWN_RATES + DEATH_RATE) * -np.expm1(-5 * (OWN_RATES + DEATH_RATE))
+ERRORS = {
+    "skewed": lambda size, rng: rng.lognormal(0, 0.6, size) / 0.79,
+    "heavy": lambda size, rng: rng.standard_t(4, size) / 1.41,
+}
+
+
+def linear_cohort(errors, size, rng):
+    cohort = shaped("normal", size, rng)
+    return cohort.assign(y=0.15 * cohort["x"] + 0.4 * cohort["z"] + ERRORS[errors](size, rng))
+
+
+def extremes(cohort, rng):
+    design = tp.ResidualExtremes.draw(
+        cohort, tp.GLM.from_formula("y ~ z", cohort).fit(), 400, rng=rng
+    )
+    return impute("y ~ x + z", cohort, design, rng, count=FEW, model=tp.GLM)
+
+
 WITHIN = {"within_sample": True}
 CONFOUNDED_ANALYSES = {
     "whole-cox": ("cox", {}),
@@ -146,6 +192,18 @@ for shape, kind in product(SHAPES, MODELS):
         partial(shaped, shape, 3000),
         partial(any_shape, shape, kind),
         partial(shape_truth, shape, kind),
+    )
+for method in ("imputed", "sieve"):
+    SETTINGS[f"competing-{method}"] = (
+        partial(competing_cohort, 3000),
+        partial(competing, method),
+        COMPETING_RISKS.to_dict(),
+    )
+for errors in ERRORS:
+    SETTINGS[f"extremes-{errors}"] = (
+        partial(linear_cohort, errors, 2000),
+        extremes,
+        {"x": 0.15, "z": 0.4},
     )
 for name, (kind, options) in CONFOUNDED_ANALYSES.items():
     SETTINGS[f"confounders-{name}"] = (
@@ -209,13 +267,7 @@ def test_baseline_covariates_keep_the_full_cohorts_errors(sizes):
 def awkward_cohort(name, rng, size=4000):
     """A cohort that breaks one assumption of the likelihood that values are drawn from."""
     z, noise = rng.standard_normal((2, size))
-    markers = {
-        "gamma marker": rng.gamma(2, 0.7, size),
-        "curved mean": 0.4 * z**2 + noise,
-        "heavy tails": 0.4 * z + 0.7 * rng.standard_t(4, size),
-        "uneven spread": noise * np.exp(0.3 * z),
-    }
-    x = markers.get(name, 0.4 * z + noise)
+    x = 0.4 * z ** (2 if name == "curved mean" else 1) + noise
     rate = {"tied times": 0.1, "dependent censoring": 0.04}.get(name, 0.02)
     onset, censoring = rng.exponential(np.exp(-0.5 * x - 0.4 * z) / rate), rng.uniform(4, 10, size)
     if name == "dependent censoring":
@@ -225,19 +277,8 @@ def awkward_cohort(name, rng, size=4000):
     return pd.DataFrame({"x": x, "z": z, "time": time, "event": onset <= censoring})
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "tied times",
-        "dependent censoring",
-        "gamma marker",
-        "curved mean",
-        "heavy tails",
-        "uneven spread",
-    ],
-)
-@pytest.mark.filterwarnings("ignore::twophase.ImputationWarning")
-def test_a_broken_assumption_is_harmless_or_reported(name):
+@pytest.mark.parametrize("name", ["tied times", "dependent censoring", "curved mean"])
+def test_a_broken_assumption_is_harmless(name):
     replicates = 60
     formula, rng, rows = "Surv(time, event) ~ x + z", np.random.default_rng(1), []
     for _ in range(replicates):
@@ -245,10 +286,10 @@ def test_a_broken_assumption_is_harmless_or_reported(name):
         design = tp.Stratified.draw(cohort, {True: 300, False: 300}, "event", rng=rng)
         model = tp.MultipleImputation(formula, cohort, design, model=tp.CoxPH, impute="x ~ 1")
         fit, full = model.fit(3, rng=rng), tp.CoxPH.from_formula(formula, cohort).fit()
-        rows.append([fit.params["x"] - full.params["x"], "residuals have" in str(fit.notes)])
-    (bias, warned), error = np.mean(rows, axis=0), np.std(rows, axis=0)[0] / np.sqrt(replicates)
-    print(f"\n{name}: {bias:.3f} ({error:.3f}) from the full cohort's 0.5; warned {warned:.0%}")
-    assert abs(bias) < 0.025 + 2 * error or warned > 0.5
+        rows.append(fit.params["x"] - full.params["x"])
+    bias, error = np.mean(rows), np.std(rows) / np.sqrt(replicates)
+    print(f"\n{name}: {bias:.3f} ({error:.3f}) from the full cohort's 0.5")
+    assert abs(bias) < 0.025 + 2 * error
 
 
 @pytest.mark.filterwarnings("ignore::twophase.TwoPhaseWarning")

@@ -17,6 +17,7 @@ from twophase._support.report import format_number, format_pvalue
 from twophase.designs.base import Design
 from twophase.evaluation.arguments import as_risk, as_score, read_rates, read_shares, read_study
 from twophase.evaluation.comparison import Comparison, Resampling
+from twophase.evaluation.completed import completed_columns, pooled_measures
 from twophase.evaluation.cross_validation import Folds, cross_validate
 from twophase.evaluation.evaluate import CENSORING_NOTE, strata_note, validation
 from twophase.evaluation.fits import Predictor, given_own_data, read_fit, unwrap
@@ -25,6 +26,7 @@ from twophase.evaluation.predictions import EvaluatedPredictions, ranking_time, 
 from twophase.evaluation.results import Measure, MeasureHeading, Measures
 from twophase.evaluation.study import EvaluatedStudy
 from twophase.models.base import REPLICATES
+from twophase.models.results import Results
 from twophase.models.wrapper import ResultsWrapper
 from twophase.protocols.risk_model import is_fit
 
@@ -149,7 +151,7 @@ def added_value(
     check_choice("method", method, ("influence", "bootstrap"))
     if method != "bootstrap" and (replicates is not None or n_jobs is not None or progress):
         raise ValueError("replicates=, n_jobs= and progress= are for method='bootstrap'.")
-    replicates = check_replicates("replicates", REPLICATES if replicates is None else replicates)
+    count = check_replicates("replicates", REPLICATES if replicates is None else replicates)
     are_fits = [is_fit(each) for each in (base, extended)]
     if all(are_fits) and id is None and subset is None:
         own = [given_own_data(unwrap(each), censoring, data, design) for each in (base, extended)]
@@ -157,83 +159,98 @@ def added_value(
             base, extended, data, design = own[0] or base, own[1] or extended, None, None
     if cv is not None and (data is not None or method == "bootstrap"):
         raise ValueError("cv= is for two fits on their own data, with method='influence'.")
-    fitted, test = None, None
+
+    def compare(
+        study: EvaluatedStudy,
+        pair: list[EvaluatedPredictions],
+        wanted: list[float | None],
+        facts: dict[str, str],
+        fitted: list[Predictor] | None,
+        test: AddedTermsTest | None,
+    ) -> AddedValue:
+        if not pair[0].risks and not (thresholds is None and categories is None):
+            raise ValueError(
+                "thresholds= and categories= need risks: times= for survival fits, or are_risks=True."
+            )
+        comparison = Comparison.choose(
+            study,
+            wanted,
+            None if thresholds is None else read_shares(thresholds, "thresholds"),
+            read_rates(fpr, wanted),
+            None if categories is None else read_shares(categories, "categories"),
+        )
+        changes = comparison.changes(study, pair, fitted)
+        measures = [study.measure(name, change.difference) for name, change in changes.items()]
+        notes = _notes(study, comparison, pair, test, data is not None)
+        if method == "bootstrap":
+            _require_refits(fitted or [])
+            errors = Resampling(study, comparison, pair, fitted).errors(
+                count, rng, n_jobs, progress
+            )
+            measures = [replace(m, bse=float(se)) for m, se in zip(measures, errors, strict=True)]
+            refitted = ", models refitted" if fitted else ""
+            facts["Variance"] = f"bootstrap, {count:,} replicates{refitted}"
+        else:
+            facts["Variance"] = "influence functions"
+            if fitted and pair[0].risks and not all(each.has_influence for each in fitted):
+                measures = [
+                    replace(m, bse=np.nan) if m.name.startswith(_RELY_ON_FIT) else m
+                    for m in measures
+                ]
+                notes.append(
+                    "The errors of the IDI and NRI are withheld, since they depend on how these models "
+                    "were estimated. Weighted CoxPH and GLM fits with finite estimates have them."
+                )
+        if test is not None and test.df:
+            result = f"{test.distribution} = {format_number(test.statistic)} on {test.df} df"
+            facts["Adds nothing?"] = f"Wald {result}, p-value {format_pvalue(test.pvalue)}"
+        levels = [[change.base, change.extended] for change in changes.values()]
+        return AddedValue(measures, study.heading(facts, *notes), levels, test, study, pair)
+
     if any(are_fits):
         if are_risks or not all(spec is None for spec in (outcome, time, event, entry)):
             raise ValueError("outcome=, time=, event=, entry= and are_risks= are for two columns.")
         if data is None and not (design is None and id is None and subset is None):
             raise ValueError("design=, id= and subset= describe other data: give data= too.")
-        study, whole = _read_fits(base, extended, start, censoring, data, design, id, subset)
-        wanted = read_fit_times(study, times)
-        pair = _predict(study, whole, wanted, cv, rng, own_data=data is None)
-        models = [each.results.model for each in whole]
-        facts = {n: m.formula or m.title for n, m in zip(_NAMES, models, strict=True)}
+        fits, each, folds = (unwrap(base, "base"), unwrap(extended, "extended")), [], None
+        facts = {n: f.model.formula or f.model.title for n, f in zip(_NAMES, fits, strict=True)}
         facts |= validation(cv, data is None)
-        test = added_terms_test(*whole) if data is None else None
-        fitted = whole if data is None else None
-    else:
-        if data is None:
-            raise TypeError("base and extended must be two fits, or two columns of data=.")
-        study, columns = read_study(
-            data,
-            [("base", base), ("extended", extended)],
-            design,
-            outcome=outcome,
-            time=time,
-            event=event,
-            entry=entry,
-            start=start,
-            censoring=censoring,
-            id=id,
-            subset=subset,
-        )
-        wanted = [study.read_time(times, "times")] if are_risks else read_fit_times(study, times)
-        pair = [_of_column(study, column, wanted, are_risks) for column in columns]
-        facts = {name: each.name for name, each in zip(_NAMES, pair, strict=True)}
-    if not pair[0].risks and not (thresholds is None and categories is None):
-        raise ValueError(
-            "thresholds= and categories= need risks: times= for survival fits, or are_risks=True."
-        )
-    comparison = Comparison.choose(
-        study,
-        wanted,
-        None if thresholds is None else read_shares(thresholds, "thresholds"),
-        read_rates(fpr, wanted),
-        None if categories is None else read_shares(categories, "categories"),
+        for filled in completed_columns(*fits) if data is None else [{}]:
+            study, whole = _read_fits(*fits, start, censoring, data, design, id, subset, filled)
+            wanted = read_fit_times(study, times)
+            if cv is not None:
+                folds = folds or Folds.draw(study, fits[1].model, cv, rng)
+            pair = _predict(study, whole, wanted, folds, own_data=data is None)
+            fitted, test = (whole, added_terms_test(*whole)) if data is None else (None, None)
+            each.append(compare(study, pair, wanted, facts, fitted, test))
+        levels = np.mean([own.levels for own in each], axis=0).tolist()
+        return pooled_measures(each)._replace(levels=levels)
+    if data is None:
+        raise TypeError("base and extended must be two fits, or two columns of data=.")
+    study, columns = read_study(
+        data,
+        [("base", base), ("extended", extended)],
+        design,
+        outcome=outcome,
+        time=time,
+        event=event,
+        entry=entry,
+        start=start,
+        censoring=censoring,
+        id=id,
+        subset=subset,
     )
-    changes = comparison.changes(study, pair, fitted)
-    measures = [study.measure(name, change.difference) for name, change in changes.items()]
-    notes = _notes(study, comparison, pair, test, data is not None)
-    if method == "bootstrap":
-        _require_refits(fitted or [])
-        errors = Resampling(study, comparison, pair, fitted).errors(
-            replicates, rng, n_jobs, progress
-        )
-        measures = [replace(m, bse=float(se)) for m, se in zip(measures, errors, strict=True)]
-        refitted = ", models refitted" if fitted else ""
-        facts["Variance"] = f"bootstrap, {replicates:,} replicates{refitted}"
-    else:
-        facts["Variance"] = "influence functions"
-        if fitted and pair[0].risks and not all(each.has_influence for each in fitted):
-            measures = [
-                replace(m, bse=np.nan) if m.name.startswith(_RELY_ON_FIT) else m for m in measures
-            ]
-            notes.append(
-                "The errors of the IDI and NRI are withheld, since they depend on how these models "
-                "were estimated. Weighted CoxPH and GLM fits with finite estimates have them."
-            )
-    if test is not None and test.df:
-        result = f"{test.distribution} = {format_number(test.statistic)} on {test.df} df"
-        facts["Adds nothing?"] = f"Wald {result}, p-value {format_pvalue(test.pvalue)}"
-    levels = [[change.base, change.extended] for change in changes.values()]
-    return AddedValue(measures, study.heading(facts, *notes), levels, test, study, pair)
+    wanted = [study.read_time(times, "times")] if are_risks else read_fit_times(study, times)
+    pair = [_of_column(study, column, wanted, are_risks) for column in columns]
+    facts = {name: each.name for name, each in zip(_NAMES, pair, strict=True)}
+    return compare(study, pair, wanted, facts, None, None)
 
 
 def _read_fits(
-    base: object, extended: object, *where: Any
+    base: Results, extended: Results, *where: Any
 ) -> tuple[EvaluatedStudy, list[Predictor]]:
-    first, old = read_fit(unwrap(base, "base"), *where)
-    second, new = read_fit(unwrap(extended, "extended"), *where)
+    first, old = read_fit(base, *where)
+    second, new = read_fit(extended, *where)
     ours, theirs = first.sample, second.sample
     if (ours.design is None) != (theirs.design is None) or (
         ours.design is not None and not same_values(ours.weights, theirs.weights)
@@ -270,19 +287,17 @@ def _predict(
     study: EvaluatedStudy,
     whole: list[Predictor],
     times: list[float | None],
-    cv: int | None,
-    rng: Seed,
+    folds: Folds | None,
     own_data: bool,
 ) -> list[EvaluatedPredictions]:
     predictors = [each.risks for each in whole]
     if study.follow_up is not None and times:
         for each in whole:
             study.notes.extend(each.risks.check_period(ranking_time(study, times)))
-    if cv is not None:
-        folds = Folds.draw(study, whole[1].results.model, cv, rng)
+    if folds is not None:
         predictors = [cross_validate(study, each, folds) for each in whole]
     return [
-        EvaluatedPredictions.of_fit(name, study, predictor, times, own_data and cv is None)
+        EvaluatedPredictions.of_fit(name, study, predictor, times, own_data and folds is None)
         for name, predictor in zip(_NAMES, predictors, strict=True)
     ]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,7 @@ from twophase.evaluation.arguments import is_missing
 from twophase.evaluation.fits import Predictor, covariates_of, unwrap
 from twophase.evaluation.study import EvaluatedStudy
 from twophase.models.base import Model
+from twophase.models.results import Results
 from twophase.protocols.risk_model import Risks
 
 
@@ -27,13 +28,14 @@ from twophase.protocols.risk_model import Risks
 class Folds:
     """The fold of each of the design's subjects, and of each row of the frame (-1 for none).
 
-    ``entropy`` seeds the fits that draw random numbers.
+    ``entropy`` seeds the fits that draw random numbers, and ``fits`` keeps those that were made.
     """
 
     count: int
     of_subject: Ints
     of_row: Ints
     entropy: int
+    fits: dict[tuple[int, int], Results] = field(default_factory=dict)
 
     @classmethod
     def draw(cls, study: EvaluatedStudy, model: Model, count: int, rng: Seed) -> Folds:
@@ -141,8 +143,10 @@ def cross_validate(study: EvaluatedStudy, whole: Predictor, folds: Folds) -> Hel
             changes["design"] = TrainingWeights(design, folds.of_subject != fold, share)
         options = whole.results.fit_options(replicate_rng(folds.entropy, fold))
         try:
-            results = unwrap(model.rebuild(**changes).fit(**options))
-            covariates = covariates_of(results, model.frame, rows[own_folds == fold])
+            if (key := (id(whole.results), fold)) not in folds.fits:
+                folds.fits[key] = unwrap(model.rebuild(**changes).fit(**options))
+            results = folds.fits[key]
+            covariates = covariates_of(results, whole.frame, rows[own_folds == fold])
         except ValueError as error:
             raise ValueError(
                 f"Cross-validation failed without fold {fold + 1} of {folds.count}: {error} If a "

@@ -18,6 +18,7 @@ from twophase.designs.base import Design
 from twophase.evaluation import estimators
 from twophase.evaluation.arguments import read_rates
 from twophase.evaluation.calibration import OWN_DATA, CalibrationCurve, observed_to_expected
+from twophase.evaluation.completed import completed_columns, pooled_measures
 from twophase.evaluation.cross_validation import Folds, cross_validate, fold_overlap
 from twophase.evaluation.decision import DecisionCurve
 from twophase.evaluation.fits import Predictor, given_own_data, read_fit, unwrap
@@ -89,7 +90,8 @@ def evaluate(
     Parameters
     ----------
     fit : results
-        A Cox or binomial fit (weighted, sieve or imputed), or a Langholz-Borgan fit.
+        A Cox or binomial fit (weighted, sieve or imputed), or a Langholz-Borgan fit. Where
+        imputation filled gaps in the sample, the measures are pooled over the completed samples.
     times : float or list of float, optional
         For a survival model, the times by which the event is predicted. Without them there are
         only the concordance and the calibration slope.
@@ -121,15 +123,32 @@ def evaluate(
         raise ValueError("design=, id= and subset= describe other data: give data= too.")
     if data is not None and cv is not None:
         raise ValueError("cv= is for the model's own data; other data needs no cross-validation.")
-    study, whole = read_fit(results, start, censoring, data, design, id, subset)
+    each, folds = [], None
+    for filled in completed_columns(results) if data is None else [{}]:
+        study, whole = read_fit(results, start, censoring, data, design, id, subset, filled)
+        if cv is not None:
+            folds = folds or Folds.draw(study, results.model, cv, rng)
+        each.append(_evaluate(study, whole, times, fpr, folds, data is None))
+    return pooled_measures(each)
+
+
+def _evaluate(
+    study: EvaluatedStudy,
+    whole: Predictor,
+    times: float | Sequence[float] | None,
+    fpr: float | Sequence[float] | None,
+    folds: Folds | None,
+    is_own: bool,
+) -> Evaluation:
+    model, cv = whole.results.model, None if folds is None else folds.count
     wanted = read_fit_times(study, times)
     fprs = read_rates(fpr, wanted)
     if study.follow_up is not None and wanted:
         study.notes.extend(whole.risks.check_period(ranking_time(study, wanted)))
     predictor = whole.risks
-    if cv is not None:
-        predictor = cross_validate(study, whole, Folds.draw(study, results.model, cv, rng))
-    on_own_data = cv is None and data is None
+    if folds is not None:
+        predictor = cross_validate(study, whole, folds)
+    on_own_data = cv is None and is_own
     predicted = EvaluatedPredictions.of_fit("Model", study, predictor, wanted, on_own_data)
     slope = _slope(study, predicted, whole)
     if cv is not None and slope is not None:
@@ -148,7 +167,7 @@ def evaluate(
         notes.append(strata_note(study, wanted))
     if study.censoring is not None:
         notes.append(CENSORING_NOTE)
-    facts = {"Model": results.model.formula or results.model.title, **validation(cv, data is None)}
+    facts = {"Model": model.formula or model.title, **validation(cv, is_own)}
     return Evaluation(measures, study.heading(facts, *notes), study, predicted)
 
 

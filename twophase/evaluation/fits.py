@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -59,11 +60,12 @@ def covariates_of(results: Results, frame: pd.DataFrame, rows: Ints) -> Covariat
 
 @dataclass(frozen=True)
 class Predictor:
-    """A fit, and the rows that it predicts for."""
+    """A fit, and the rows that it predicts for, which are in ``frame``."""
 
     results: Results
     covariates: Covariates
     origin: float | None
+    frame: pd.DataFrame
 
     @cached_property
     def risks(self) -> Risks:
@@ -109,8 +111,12 @@ def read_fit(
     design: Design | None = None,
     id: Column | None = None,
     subset: Column | None = None,
+    filled: dict[str, Any] | None = None,
 ) -> tuple[EvaluatedStudy, Predictor]:
-    """Return the study that a fit is judged on, its own unless ``data`` is given, and its predictions."""
+    """Return the study that a fit is judged on, its own unless ``data`` is given, and its predictions.
+
+    ``filled`` holds any imputed columns that complete its own.
+    """
     model, survival = results.model, results.outcome_kind == "survival"
     is_own = data is None and model.is_weighted
     if is_own:
@@ -124,9 +130,14 @@ def read_fit(
         if data is None:
             frame, design, subset = model.frame, _own_design(model), model.options.get("subset")
             id = model.options.get("id")
+            if frame is None:
+                raise ValueError(
+                    "This fit holds no data to be judged on, so give data= and design=."
+                )
+            frame = frame.assign(**filled or {})
         sample = Sample.select(frame, design, id=id, subset=subset, several_rows=formula.has_entry)
         if data is None and design is None:
-            sample = _own_rows(model, sample)
+            sample = _own_rows(model, sample, frame)
         sample, rows = sample.complete_rows(frame, formula)
         formula = formula.about(population_of(frame, design, id))
         if data is not None and design is None:
@@ -149,7 +160,7 @@ def read_fit(
         study.notes.append(
             "The model has an infinite estimate or did not converge; see its summary."
         )
-    return study, Predictor(results, covariates, study.origin if survival else None)
+    return study, Predictor(results, covariates, study.origin if survival else None, frame)
 
 
 def _own_design(model: Model) -> Design | None:
@@ -163,10 +174,10 @@ def _own_design(model: Model) -> Design | None:
     return design
 
 
-def _own_rows(model: Model, sample: Sample) -> Sample:
+def _own_rows(model: Model, sample: Sample, frame: pd.DataFrame) -> Sample:
     """Keep the rows that a model with no design analysed, and refuse if some were not measured."""
     sample = sample.keep(np.isin(sample.rows, model.sample.rows))
-    if model.require_formula().formula.missing(Rows(model.frame, sample.rows)):
+    if model.require_formula().formula.missing(Rows(frame, sample.rows)):
         raise ValueError(
             "Only some subjects were measured, and the measures need the weights that make them "
             "stand for the cohort. Fit the model with design=."

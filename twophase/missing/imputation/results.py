@@ -60,6 +60,10 @@ class PooledResults(RubinResults, tag="pooled fit"):
         self.model.sample  # noqa: B018 (refuses once the data is removed)
         return self.model.cohort.completed_values(self.imputed, number)
 
+    def completed_columns(self, number: int) -> dict[str, Any]:
+        """Return the imputed columns of one completed data set."""
+        return self.model.cohort.columns(self._values(number))
+
     def completed(self, number: int) -> pd.DataFrame:
         """Return the data with one imputation filled in, numbered from 0.
 

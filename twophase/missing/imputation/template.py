@@ -72,14 +72,17 @@ class ImputedCohort(Stored, tag="imputed cohort"):
 
     def fill(self, data: pd.DataFrame, values: dict[str, Any]) -> pd.DataFrame:
         """Return the data with a value for each analysed subject; other rows have none."""
+        return data.assign(**self.columns(values))
+
+    def columns(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Return a value of each variable for each subject as columns of the data."""
         sample = self.template.sample
-        subjects = np.full(len(data), -1)
+        subjects = np.full(len(sample.index), -1)
         subjects[sample.rows] = subject_codes(sample)
-        columns = {
+        return {
             own.name: own.decode(np.append(values[own.name], np.nan)[subjects])
             for own in self.variables
         }
-        return data.assign(**columns)
 
     def completed_sample(self, values: dict[str, Floats]) -> Model:
         """Return the analysis model, under its design, with a value for each analysed subject."""
