@@ -6,13 +6,14 @@ With --full, also how time and memory grow with the cohort.
 import sys
 
 import numpy as np
+import pandas as pd
 from statsmodels.genmod import families
 from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.imputation import mice
 
 import twophase as tp
 from tests.benchmarks.harness import best_time, peak_memory, report, run_r
-from tests.imputation.cohorts import CONFOUNDED, CONFOUNDERS, confounded
+from tests.imputation.cohorts import CONFOUNDED, CONFOUNDED_EFFECTS, CONFOUNDERS, confounded
 from twophase.datasets import LUNG_FORMULA, lung_cohort
 
 IMPUTATIONS = 20
@@ -94,15 +95,21 @@ def with_confounders(size):
 
 
 def beside_smcfcs(size=60_000, iterations=10):
-    """smcfcs's imputations are independent, so one is timed, with its default of ten iterations."""
+    """smcfcs's imputations are independent, so one is timed, with its default of ten iterations.
+
+    With nine in ten unmeasured, that is short of convergence, which favours its time. So our answer
+    is compared with the truth here, and with its converged answer in the tests.
+    """
     (data, run), fits = with_confounders(size), []
     ours = best_time(lambda: fits.append(run()), 0.1)
     script = SMCFCS.format(terms=CONFOUNDED, iterations=iterations)
     theirs = run_r(["smcfcs", "survival"], script, cohort=data)
-    if theirs is not None:
-        assert (np.abs(fits[0].params - theirs["coef"]) < 4 * fits[0].bse).all()
+    assert (np.abs(fits[0].params - pd.Series(CONFOUNDED_EFFECTS)) < 4 * fits[0].bse).all()
     work = f"a marker and six covariates with gaps, N = {size:,}"
     report(work, ours, "smcfcs", theirs and IMPUTATIONS * theirs["time"], 20)
+    if theirs is not None:
+        ours_and_theirs = f"{fits[0].params['x']:.2f}, and smcfcs's {theirs['coef'][0]:.2f}"
+        print(f"  the marker's {CONFOUNDED_EFFECTS['x']} is estimated as {ours_and_theirs}")
     tenth = best_time(with_confounders(size // 10)[1], 0.1)
     print(
         f"  {peak_memory(run) / 1e9:.2f} GB at most (target 2); {ours / tenth:.1f} times a tenth's time"

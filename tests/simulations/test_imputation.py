@@ -15,6 +15,7 @@ from tests.imputation.cohorts import (
     CONFOUNDERS,
     SHAPES,
     confounded,
+    outcomes,
     shaped,
 )
 from twophase.datasets import LUNG_FORMULA, lung_cohort
@@ -114,6 +115,19 @@ def shape_truth(shape, kind):
     return fit.params.drop("Intercept", errors="ignore").to_dict()
 
 
+def skewed_cohort(size, rng):
+    """A log-normal marker, analysed as it is, and a surrogate whose log has a correlation of 0.9."""
+    z, noise, error = rng.standard_normal((3, size))
+    x = np.exp(0.3 * z + 0.7 * noise)
+    cohort = pd.DataFrame({"x": x, "z": z, "w": x * np.exp(0.35 * error)})
+    return cohort.assign(**outcomes(0.25 * (x - 1.3) + 0.4 * z, rng))
+
+
+def with_surrogate(cohort, rng):
+    design = tp.CaseCohort.draw(cohort, "event", fraction=0.15, rng=rng)
+    return impute("Surv(time, event) ~ x + z", cohort, design, rng, "x ~ w", FEW, model=tp.CoxPH)
+
+
 def with_confounders(kind, options, cohort, rng):
     response, case, own = MODELS[kind]
     if options.get("model") is tp.ConditionalLogit:
@@ -192,6 +206,12 @@ for shape, kind in product(SHAPES, MODELS):
         partial(shaped, shape, 3000),
         partial(any_shape, shape, kind),
         partial(shape_truth, shape, kind),
+    )
+for name, size in {"large": 3000, "small": 1000}.items():
+    SETTINGS[f"surrogate-{name}"] = (
+        partial(skewed_cohort, size),
+        with_surrogate,
+        {"x": 0.25, "z": 0.4},
     )
 for method in ("imputed", "sieve"):
     SETTINGS[f"competing-{method}"] = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -159,54 +159,8 @@ def added_value(
             base, extended, data, design = own[0] or base, own[1] or extended, None, None
     if cv is not None and (data is not None or method == "bootstrap"):
         raise ValueError("cv= is for two fits on their own data, with method='influence'.")
-
-    def compare(
-        study: EvaluatedStudy,
-        pair: list[EvaluatedPredictions],
-        wanted: list[float | None],
-        facts: dict[str, str],
-        fitted: list[Predictor] | None,
-        test: AddedTermsTest | None,
-    ) -> AddedValue:
-        if not pair[0].risks and not (thresholds is None and categories is None):
-            raise ValueError(
-                "thresholds= and categories= need risks: times= for survival fits, or are_risks=True."
-            )
-        comparison = Comparison.choose(
-            study,
-            wanted,
-            None if thresholds is None else read_shares(thresholds, "thresholds"),
-            read_rates(fpr, wanted),
-            None if categories is None else read_shares(categories, "categories"),
-        )
-        changes = comparison.changes(study, pair, fitted)
-        measures = [study.measure(name, change.difference) for name, change in changes.items()]
-        notes = _notes(study, comparison, pair, test, data is not None)
-        if method == "bootstrap":
-            _require_refits(fitted or [])
-            errors = Resampling(study, comparison, pair, fitted).errors(
-                count, rng, n_jobs, progress
-            )
-            measures = [replace(m, bse=float(se)) for m, se in zip(measures, errors, strict=True)]
-            refitted = ", models refitted" if fitted else ""
-            facts["Variance"] = f"bootstrap, {count:,} replicates{refitted}"
-        else:
-            facts["Variance"] = "influence functions"
-            if fitted and pair[0].risks and not all(each.has_influence for each in fitted):
-                measures = [
-                    replace(m, bse=np.nan) if m.name.startswith(_RELY_ON_FIT) else m
-                    for m in measures
-                ]
-                notes.append(
-                    "The errors of the IDI and NRI are withheld, since they depend on how these models "
-                    "were estimated. Weighted CoxPH and GLM fits with finite estimates have them."
-                )
-        if test is not None and test.df:
-            result = f"{test.distribution} = {format_number(test.statistic)} on {test.df} df"
-            facts["Adds nothing?"] = f"Wald {result}, p-value {format_pvalue(test.pvalue)}"
-        levels = [[change.base, change.extended] for change in changes.values()]
-        return AddedValue(measures, study.heading(facts, *notes), levels, test, study, pair)
-
+    bootstrap = (count, rng, n_jobs, progress) if method == "bootstrap" else None
+    request = _Request(thresholds, fpr, categories, bootstrap, data is not None)
     if any(are_fits):
         if are_risks or not all(spec is None for spec in (outcome, time, event, entry)):
             raise ValueError("outcome=, time=, event=, entry= and are_risks= are for two columns.")
@@ -221,8 +175,9 @@ def added_value(
             if cv is not None:
                 folds = folds or Folds.draw(study, fits[1].model, cv, rng)
             pair = _predict(study, whole, wanted, folds, own_data=data is None)
-            fitted, test = (whole, added_terms_test(*whole)) if data is None else (None, None)
-            each.append(compare(study, pair, wanted, facts, fitted, test))
+            each.append(
+                request.compare(study, pair, wanted, facts, whole if data is None else None)
+            )
         levels = np.mean([own.levels for own in each], axis=0).tolist()
         return pooled_measures(each)._replace(levels=levels)
     if data is None:
@@ -243,7 +198,66 @@ def added_value(
     wanted = [study.read_time(times, "times")] if are_risks else read_fit_times(study, times)
     pair = [_of_column(study, column, wanted, are_risks) for column in columns]
     facts = {name: each.name for name, each in zip(_NAMES, pair, strict=True)}
-    return compare(study, pair, wanted, facts, None, None)
+    return request.compare(study, pair, wanted, facts, None)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What was asked for. ``bootstrap`` has the replicates, ``rng``, ``n_jobs`` and ``progress``."""
+
+    thresholds: Any
+    fpr: Any
+    categories: Any
+    bootstrap: tuple[int, Seed, int | None, bool | None] | None
+    is_external: bool
+
+    def compare(
+        self,
+        study: EvaluatedStudy,
+        pair: list[EvaluatedPredictions],
+        wanted: list[float | None],
+        facts: dict[str, str],
+        fitted: list[Predictor] | None,
+    ) -> AddedValue:
+        """Compare two sets of predictions. ``fitted`` are their models, if fitted to this study."""
+        thresholds, categories = self.thresholds, self.categories
+        test = added_terms_test(*fitted) if fitted else None
+        if not pair[0].risks and not (thresholds is None and categories is None):
+            raise ValueError(
+                "thresholds= and categories= need risks: times= for survival fits, or are_risks=True."
+            )
+        comparison = Comparison.choose(
+            study,
+            wanted,
+            None if thresholds is None else read_shares(thresholds, "thresholds"),
+            read_rates(self.fpr, wanted),
+            None if categories is None else read_shares(categories, "categories"),
+        )
+        changes = comparison.changes(study, pair, fitted)
+        measures = [study.measure(name, change.difference) for name, change in changes.items()]
+        notes = _notes(study, comparison, pair, test, self.is_external)
+        if self.bootstrap is not None:
+            _require_refits(fitted or [])
+            errors = Resampling(study, comparison, pair, fitted).errors(*self.bootstrap)
+            measures = [replace(m, bse=float(se)) for m, se in zip(measures, errors, strict=True)]
+            refitted = ", models refitted" if fitted else ""
+            facts["Variance"] = f"bootstrap, {self.bootstrap[0]:,} replicates{refitted}"
+        else:
+            facts["Variance"] = "influence functions"
+            if fitted and pair[0].risks and not all(each.has_influence for each in fitted):
+                measures = [
+                    replace(m, bse=np.nan) if m.name.startswith(_RELY_ON_FIT) else m
+                    for m in measures
+                ]
+                notes.append(
+                    "The errors of the IDI and NRI are withheld, since they depend on how these models "
+                    "were estimated. Weighted CoxPH and GLM fits with finite estimates have them."
+                )
+        if test is not None and test.df:
+            result = f"{test.distribution} = {format_number(test.statistic)} on {test.df} df"
+            facts["Adds nothing?"] = f"Wald {result}, p-value {format_pvalue(test.pvalue)}"
+        levels = [[change.base, change.extended] for change in changes.values()]
+        return AddedValue(measures, study.heading(facts, *notes), levels, test, study, pair)
 
 
 def _read_fits(
