@@ -110,6 +110,24 @@ def shaped(shape, size, rng):
     return pd.DataFrame({"x": x, "z": z} | outcomes(effect * (x - x.mean()) + 0.4 * z, rng))
 
 
+# Each outcome, given its linear predictor. The errors that are added have a variance of one.
+LINEAR_OUTCOMES = {
+    "normal": lambda eta, r: r.normal(eta),
+    "slightly skewed": lambda eta, r: eta + r.gamma(16, 1 / 4, len(eta)),
+    "skewed": lambda eta, r: eta + r.gamma(4, 1 / 2, len(eta)),
+    "very skewed": lambda eta, r: eta + r.lognormal(0, 0.6, len(eta)) / 0.79,
+    "slightly heavy tails": lambda eta, r: eta + r.standard_t(12, len(eta)) / 1.1,
+    "heavy tails": lambda eta, r: eta + r.standard_t(4, len(eta)) / 1.41,
+    "log-normal": lambda eta, r: np.exp(0.5 * r.normal(eta)),
+    "a ceiling": lambda eta, r: np.minimum(r.normal(eta), 1.4),
+}
+
+
+def linear_cohort(outcome, size, rng):
+    cohort = shaped("normal", size, rng)
+    return cohort.assign(y=LINEAR_OUTCOMES[outcome](0.25 * cohort["x"] + 0.4 * cohort["z"], rng))
+
+
 CONFOUNDERS = ["age", "bmi", "pressure", "smoker", "diabetes", "school"]
 CONFOUNDED = " + ".join(["x", *CONFOUNDERS])
 CONFOUNDED_EFFECTS = {

@@ -9,7 +9,15 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import twophase as tp
-from tests.imputation.cohorts import SHAPES, complete, imputing, repeated, shaped, single
+from tests.imputation.cohorts import (
+    SHAPES,
+    complete,
+    imputing,
+    linear_cohort,
+    repeated,
+    shaped,
+    single,
+)
 
 SIZE = 6000
 
@@ -238,45 +246,54 @@ def test_a_surrogate_that_is_nearly_the_marker(noise):
     assert_agrees("cox", "x + z", data, balanced(data), "x ~ w")
 
 
-ERRORS = {
-    "skewed": lambda rng: rng.lognormal(0, 0.6, 20_000) / 0.79,
-    "heavy tails": lambda rng: rng.laplace(size=20_000) / 1.41,
-    "sharp": lambda rng: rng.exponential(size=20_000),
-}
-
-
-def extremes_with(errors, effect):
-    data = single(20_000)
-    data["y"] = effect * data["x"] + 0.4 * data["z"] + ERRORS[errors](np.random.default_rng(2))
+def extremes_with(outcome):
+    data = linear_cohort(outcome, 20_000, np.random.default_rng(2))
     return data, tp.ResidualExtremes.draw(data, complete("linear", "z", data).fit(), 4000, rng=1)
 
 
-@pytest.mark.parametrize("errors", ["skewed", "heavy tails"])
+@pytest.mark.parametrize("outcome", ["very skewed", "heavy tails", "log-normal", "a ceiling"])
 @pytest.mark.filterwarnings("ignore::twophase.InfluenceWarning")
-def test_extreme_sampling_allows_for_the_shape_of_the_errors(errors):
-    """Taken as normal, these errors would move the effect by a quarter or more."""
-    data, design = extremes_with(errors, 0.15)
-    fit = imputing("linear", "x + z", data, design, "x ~ 1").fit(10, rng=1, progress=False)
-    assert abs(fit.params["x"] - 0.15) < 2.5 * fit.bse["x"] < 0.03
-    assert "the errors' own distribution" in " ".join(fit.notes)
-    with pytest.raises(ValueError, match=r"errors are not normal.*Use MultipleImputation"):
+def test_extreme_sampling_is_refused_if_the_shape_of_the_errors_matters(outcome):
+    data, design = extremes_with(outcome)
+    with pytest.raises(ValueError, match=r"errors are not normal.*Transform the outcome"):
+        imputing("linear", "x + z", data, design, "x ~ 1").fit(2, rng=1)
+    with pytest.raises(ValueError, match=r"errors are not normal.*Transform the outcome"):
         tp.SieveGLM.from_formula("y ~ x + z", data, design, expensive="x").fit()
 
 
-def test_errors_that_are_too_sharp_for_a_strong_effect_are_refused():
-    with pytest.raises(ValueError, match=r"too far from normal.*Transform the outcome"):
-        imputing("linear", "x + z", *extremes_with("sharp", 0.4), "x ~ 1").fit(2, rng=1)
+@pytest.mark.parametrize("outcome", ["very skewed", "log-normal", "a ceiling"])
+@pytest.mark.filterwarnings("ignore::twophase.InfluenceWarning")
+def test_a_few_gaps_that_depend_on_the_outcome_serve_any_errors(outcome):
+    data = extremes_with(outcome)[0]
+    chances = np.where(data["y"] > data["y"].median(), 0.16, 0.08)
+    gappy = data.assign(x=data["x"].mask(np.random.default_rng(3).random(len(data)) < chances))
+    fit = imputing("linear", "x + z", gappy, None, "x").fit(5, rng=1, progress=False)
+    assert abs(fit.params["x"] / complete("linear", "x + z", data).fit().params["x"] - 1) < 0.05
+
+
+def test_the_advised_transform_is_then_right():
+    data = extremes_with("log-normal")[0].eval("y = log(y)")
+    design = tp.ResidualExtremes.draw(data, complete("linear", "z", data).fit(), 4000, rng=1)
+    assert_agrees("linear", "x + z", data, design, "x ~ 1")
 
 
 @pytest.mark.filterwarnings("ignore::twophase.InfluenceWarning")
-def test_the_sieve_takes_any_errors_in_a_random_sample_and_any_marker_in_an_extreme_one():
-    data, _ = extremes_with("skewed", 0.15)
-    skewed = data.assign(x=np.exp(0.7 * data["x"])).eval("y = 0.5 * x + 0.4 * z")
-    skewed["y"] += np.random.default_rng(2).normal(size=len(data))
-    extremes = tp.ResidualExtremes.draw(skewed, complete("linear", "z", skewed).fit(), 2000, rng=1)
-    for own, design, effect in [
-        (data, tp.Bernoulli.draw(data, 0.1, rng=1), 0.15),
-        (skewed, extremes, 0.5),
-    ]:
-        fit = tp.SieveGLM.from_formula("y ~ x + z", own, design, expensive="x").fit()
-        assert abs(fit.params["x"] - effect) < 3 * fit.bse["x"]
+@pytest.mark.parametrize("outcome", ["very skewed", "log-normal"])
+def test_in_a_random_sample_skewed_errors_serve_imputation_and_not_the_sieve(outcome):
+    """The sieve would take the skewness of the unmeasured for an effect, and nearly treble it."""
+    data = extremes_with(outcome)[0]
+    design = tp.Bernoulli.draw(data, 0.1, rng=1)
+    assert_agrees("linear", "x + z", data, design, "x ~ 1")
+    with pytest.raises(ValueError, match=r"errors are not normal.*use MultipleImputation"):
+        tp.SieveGLM.from_formula("y ~ x + z", data, design, expensive="x").fit()
+
+
+@pytest.mark.filterwarnings("ignore::twophase.InfluenceWarning")
+def test_a_skewed_marker_is_not_taken_for_skewed_errors():
+    data = single(20_000).eval("x = exp(0.7 * x)").eval("y = 0.5 * x + 0.4 * z")
+    data["y"] += np.random.default_rng(2).normal(size=len(data))
+    design = tp.ResidualExtremes.draw(data, complete("linear", "z", data).fit(), 2000, rng=1)
+    sieve = tp.SieveGLM.from_formula("y ~ x + z", data, design, expensive="x").fit()
+    imputed = imputing("linear", "x + z", data, design, "x ~ 1").fit(10, rng=1, progress=False)
+    for fit in (sieve, imputed):
+        assert abs(fit.params["x"] - 0.5) < 3 * fit.bse["x"]

@@ -239,6 +239,13 @@ def test_pool_takes_statsmodels_fits():
     assert_allclose(theirs.df, ours.df, rtol=1e-4)
 
 
+def test_pool_tests_a_statsmodels_category_as_one_term():
+    fit = pooled_and_each("cox")[0]
+    pooled = tp.pool(smf.ols("y ~ x + grade", fit.completed(n)).fit() for n in range(3))
+    joint = pooled.wald_test("grade[T.ii] = 0, grade[T.iii] = 0")
+    assert_allclose(pooled.wald_test_terms().table.loc["grade", "pvalue"], joint.pvalue)
+
+
 def test_pool_keeps_each_terms_degrees_of_freedom_under_a_design():
     data, design = study("cox")
     one = tp.CoxPH.from_formula("Surv(time, event) ~ x + z", data, design).fit()
@@ -265,6 +272,18 @@ def test_pool_refuses_what_is_not_one_model():
         (each[0], "a list of fits"),
         (each[:1], "two or more"),
         ([each[0], other], "differ in their coefficients"),
+        (
+            [other, complete("cox", "x + z + strata(grade)", fit.completed(1)).fit()],
+            "their formula",
+        ),
+        (
+            [other, complete("cox", "x + z", fit.completed(1), design=fit.design).fit()],
+            "their design",
+        ),
+        (
+            [other, complete("cox", "x + z", fit.completed(1)[::2]).fit()],
+            "not of the same subjects",
+        ),
         ([fit, fit], "fit 0 is a PooledCoxPHResults"),
         ([each[0], each[0].params], "fit 1 is a Series"),
     ]:

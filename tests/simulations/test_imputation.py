@@ -1,5 +1,6 @@
 """Bias and coverage of multiple imputation, with a new cohort each time."""
 
+import warnings
 from functools import cache, partial
 from itertools import product
 
@@ -13,8 +14,10 @@ from tests.imputation.cohorts import (
     CONFOUNDED,
     CONFOUNDED_EFFECTS,
     CONFOUNDERS,
+    LINEAR_OUTCOMES,
     SHAPES,
     confounded,
+    linear_cohort,
     outcomes,
     shaped,
 )
@@ -166,24 +169,6 @@ def competing(method, cohort, rng):
 DEATH_RATE = 0.08
 OWN_RATES = 0.011 * np.exp(0.5 * PROFILES["x"])
 COMPETING_RISKS = OWN_RATES / (OWN_RATES + DEATH_RATE) * -np.expm1(-5 * (OWN_RATES + DEATH_RATE))
-ERRORS = {
-    "skewed": lambda size, rng: rng.lognormal(0, 0.6, size) / 0.79,
-    "heavy": lambda size, rng: rng.standard_t(4, size) / 1.41,
-}
-
-
-def linear_cohort(errors, size, rng):
-    cohort = shaped("normal", size, rng)
-    return cohort.assign(y=0.15 * cohort["x"] + 0.4 * cohort["z"] + ERRORS[errors](size, rng))
-
-
-def extremes(cohort, rng):
-    design = tp.ResidualExtremes.draw(
-        cohort, tp.GLM.from_formula("y ~ z", cohort).fit(), 400, rng=rng
-    )
-    return impute("y ~ x + z", cohort, design, rng, count=FEW, model=tp.GLM)
-
-
 WITHIN = {"within_sample": True}
 CONFOUNDED_ANALYSES = {
     "whole-cox": ("cox", {}),
@@ -218,12 +203,6 @@ for method in ("imputed", "sieve"):
         partial(competing_cohort, 3000),
         partial(competing, method),
         COMPETING_RISKS.to_dict(),
-    )
-for errors in ERRORS:
-    SETTINGS[f"extremes-{errors}"] = (
-        partial(linear_cohort, errors, 2000),
-        extremes,
-        {"x": 0.15, "z": 0.4},
     )
 for name, (kind, options) in CONFOUNDED_ANALYSES.items():
     SETTINGS[f"confounders-{name}"] = (
@@ -324,3 +303,41 @@ def test_failed_assays_leave_no_bias_in_a_large_cohort():
     table = pd.DataFrame(shares).agg(["mean", "sem"])
     print(f"\nless the full cohort's estimate, as a share of the truth\n{table.round(4)}")
     assert (table.loc["mean"].abs() < 3 * table.loc["sem"]).all()
+
+
+def under_extremes(outcome, replicates, seed):
+    """Return how often each method refuses or warns, and how it does where it answers."""
+    rng, formula, rows = np.random.default_rng(seed), "y ~ x + z", []
+    truth = tp.GLM.from_formula(formula, linear_cohort(outcome, 2_000_000, rng)).fit().params["x"]
+    for _ in range(replicates):
+        cohort = linear_cohort(outcome, 2000, rng)
+        working = tp.GLM.from_formula("y ~ z", cohort).fit()
+        design = tp.ResidualExtremes.draw(cohort, working, 400, rng=rng)
+        for method, fit in {
+            "imputation": partial(impute, formula, cohort, design, rng, count=FEW, model=tp.GLM),
+            "sieve": tp.SieveGLM.from_formula(formula, cohort, design, expensive="x").fit,
+        }.items():
+            with warnings.catch_warnings(action="ignore"):
+                try:
+                    result = fit()
+                except ValueError as error:
+                    if "errors are not normal" not in str(error):
+                        raise
+                    rows.append((method, 1, 0, np.nan, np.nan))
+                    continue
+            lower, upper = result.conf_int().loc["x"]
+            warned = "errors are not normal" in " ".join(result.notes)
+            rows.append((method, 0, warned, result.params["x"] / truth - 1, lower < truth < upper))
+    columns = ["method", "refused", "warned", "bias", "coverage"]
+    table = pd.DataFrame(rows, columns=columns).set_index("method").astype(float)
+    table = table.groupby("method").mean()
+    print(f"\n{outcome}\n{table.round(3).to_string()}", flush=True)
+    return table
+
+
+@pytest.mark.filterwarnings("ignore::twophase.TwoPhaseWarning")
+@pytest.mark.parametrize("outcome", LINEAR_OUTCOMES)
+def test_a_linear_model_under_extremes_is_near_or_refused(outcome):
+    table = under_extremes(outcome, 400, seed=1)
+    assert ((table["refused"] > 0.95) | (table["bias"].abs() < 0.1)).all()
+    assert outcome != "normal" or (table["refused"] == 0).all()

@@ -135,6 +135,7 @@ _DEFAULTS: State = {
     "corrected": False,
     "df": np.inf,
     "failed_aliquots": 0,
+    "is_ordered": False,
     "future_cases": True,
     "is_declared": False,  # its notes have what a scan of every column found
     "other_aliquots": None,

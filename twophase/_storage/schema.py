@@ -61,7 +61,8 @@ _POOLED_FIT = _fields(
     _FIT,
 )
 _GIVEN_FITS = _fields(
-    "pooled: pooled estimates; analysis: fit?; imputations: int; given: list of fit; obstacle: text?",
+    """pooled: pooled estimates; analysis: fit?; imputations: int; given: list of fit;
+    obstacle: text?; positions: dict""",
     _FIT,
 )
 _MEASURES = _fields("measures: dict; heading: heading")
@@ -175,7 +176,7 @@ RECORDS: dict[str, Fields] = {
     "sieve Cox model": _fields("", _SIEVE, _FOLLOWED),
     "sieve GLM": _fields("family: family", _SIEVE),
     "imputed variable": _fields(
-        """name: text; values: floats[n]; labels: list?; is_number: bool; scale: text;
+        """name: text; values: floats[n]; labels: list?; is_number: bool; is_ordered: bool; scale: text;
         limit: floats[n]; below: bools[n]"""
     ),
     "imputed cohort": _fields(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
 from itertools import islice
 from numbers import Real
@@ -21,6 +22,11 @@ def some(values: Collection[Any]) -> str:
 def counted(count: float, noun: str) -> str:
     """Write a count with its noun: ``1 row``, ``2,000 rows``."""
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+
+
+def without_levels(name: str) -> str:
+    """Return the term that a column belongs to, as "stage:age" for "stage[T.2]:age"."""
+    return re.sub(r"\[.*?\](?=:|$)", "", name)
 
 
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:

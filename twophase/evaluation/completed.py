@@ -40,8 +40,15 @@ def _has_gaps(fit: PooledResults) -> bool:
         else design.is_sampled[cohort.numbers]
     )
     used = model.require_formula().formula.columns
-    shares = [1 - own.known[judged].mean() for own in cohort.variables if own.name in used]
-    return 0 < max(shares) <= _MOST_IMPUTED
+    variables = [own for own in cohort.variables if own.name in used]
+    if max(1 - own.measured[judged].mean() for own in variables) > _MOST_IMPUTED:
+        if design is None:
+            return False  # refused later, for the lack of a design
+        raise ValueError(
+            "A variable of this fit is imputed for over half of the sample, so the measures would "
+            "mostly reflect the imputations. Give complete data= to judge it on."
+        )
+    return not all(own.known[judged].all() for own in variables)
 
 
 def pooled_measures(each: Sequence[M]) -> M:

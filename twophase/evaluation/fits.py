@@ -180,6 +180,7 @@ def _own_rows(model: Model, sample: Sample, frame: pd.DataFrame) -> Sample:
     if model.require_formula().formula.missing(Rows(frame, sample.rows)):
         raise ValueError(
             "Only some subjects were measured, and the measures need the weights that make them "
-            "stand for the cohort. Fit the model with design=."
+            "stand for the cohort. Fit the model with design=. Imputations serve in its place only "
+            "for a variable that at least half have."
         )
     return sample

@@ -47,9 +47,6 @@ class OutcomeLikelihood(ABC, Generic[M]):
     covariates : what else is known of each subject, by name.
     early_exit : for follow-up, a measure of being censored early, which is then positive.
     degrees : the number of observations that count towards degrees of freedom.
-    notes : what the summary should say of it.
-    obstacle : why values must not be drawn from it, if there is a reason.
-    fewest_refreshes : how many calls of ``refresh`` it needs to settle.
     is_divisible : whether preparing a few subjects costs less than preparing them all.
     """
 
@@ -58,9 +55,6 @@ class OutcomeLikelihood(ABC, Generic[M]):
     covariates: dict[str, Any]
     early_exit: Floats | None = None
     degrees: int
-    notes: tuple[str, ...] = ()
-    obstacle: str | None = None
-    fewest_refreshes = 1
     is_divisible: ClassVar[bool] = True
 
     def __init__(self, model: M, decoders: Decoders) -> None:
@@ -98,10 +92,6 @@ class OutcomeLikelihood(ABC, Generic[M]):
     @abstractmethod
     def completed(self) -> M:
         """Return the model with the values that are held as its data."""
-
-    def for_measured(self, measured: Bools, params: Floats) -> OutcomeLikelihood[M]:
-        """Return the likelihood by which to draw a variable that these subjects have."""
-        return self
 
     def refit(self, params: Floats, cov_type: str) -> Refit:
         """Fit the completed model, starting from some of these parameters."""

@@ -16,10 +16,12 @@ import pandas as pd
 
 from twophase._numerics.arrays import Bools, Floats, Ints, group_sums
 from twophase._numerics.tilt.terms import standardise
-from twophase.missing.imputation.convergence import Convergence
+from twophase._support.messages import some
+from twophase.missing.imputation.convergence import TOLERABLE, Convergence
 from twophase.missing.imputation.imputer import Given, Imputer, check_size
 from twophase.missing.imputation.joint import Ridge
 from twophase.missing.imputation.objective import Block
+from twophase.missing.imputation.predictors import estimable
 from twophase.missing.imputation.support import FEWEST_BINS, Support
 from twophase.missing.imputation.tail import Tail
 from twophase.missing.imputation.variables import ImputedVariable
@@ -86,6 +88,11 @@ class Chain:
         supports = [Support.of(own, outcome.terms) for own in self.variables]
         for own, support in zip(self.variables, supports, strict=True):  # before any long work
             check_size(outcome, own.name, min(len(support.values), FEWEST_BINS), len(predictors))
+        # A level in which nobody has a variable, such as a centre that did not ask, joins another.
+        self._unseen = [
+            np.setdiff1d(np.arange(len(predictors)), estimable(predictors[:, own.measured]))
+            for own in self.variables
+        ]
         start = outcome.start(outcome.model.solve().params)
         state = State(outcome, self._lay_out(predictors, supports, order), (), start)
         for number, own in enumerate(self.variables):
@@ -109,8 +116,7 @@ class Chain:
         if self.is_chained:
             self._settle()
         else:
-            self.imputers[0], blocks = self.imputers[0].fitted(self._given(state, 0), True)
-            self._blocks = [block for block in blocks if block.bins is None]
+            self.imputers[0], self._blocks = self.imputers[0].fitted(self._given(state, 0), True)
 
     def _lay_out(self, predictors: Floats, supports: list[Support], order: Ints) -> Floats:
         ends = np.cumsum([len(predictors), *(len(own.features) for own in supports)])
@@ -124,7 +130,9 @@ class Chain:
         return np.vstack([standardise(predictors), *features])
 
     def _given(self, state: State, number: int) -> Given:
-        conditions = np.delete(state.conditions, self._rows[number], axis=0)
+        conditions = np.delete(
+            state.conditions, np.r_[self._unseen[number], self._rows[number]], axis=0
+        )
         if self._sets is not None:
             totals = group_sums(self._sets, state.conditions.T, self._sets.max() + 1).T
             others = np.maximum(np.bincount(self._sets) - 1, 1)[self._sets]
@@ -155,8 +163,8 @@ class Chain:
 
         refit(is_final=False)
         refit(is_final=True)
-        # Two different states are given the same random numbers, until they draw alike.
-        other, memory = self.state, list[Floats]()
+        # Two unrelated states are given the same random numbers, until they draw alike.
+        other, memory = self._shuffled(self.state), list[Floats]()
         advance(1)
         while len(memory) < MAX_CYCLES and (not memory or memory[-1].max() > FORGOTTEN):
             memory.append(np.empty(len(self.imputers)))
@@ -169,11 +177,33 @@ class Chain:
                 shared = sum(np.sqrt(a * b).sum() for a, b in zip(one, two, strict=True))
                 memory[-1][number] = 4 * max(1 - shared / len(self.imputers[number].unknown), 0)
             means.append(self._means(self.state))
+        if memory[-1].max() > TOLERABLE:
+            names = [
+                o.variable.name
+                for o, m in zip(self.imputers, memory[-1], strict=True)
+                if m > FORGOTTEN
+            ]
+            raise ValueError(
+                f"The draws of {some(names)} still depend on their starting values after "
+                f"{MAX_CYCLES} cycles, as when variables nearly determine each other. Impute only one "
+                "of them, or one and their difference or ratio."
+            )
         self.memory, self.cycles = np.array(memory), max(len(memory), _FEWEST_CYCLES)
         if self.cycles > _FEWEST_CYCLES:  # the stand-ins were much further off than two states are
             advance(self.cycles)
             refit(is_final=True)
         self.burn_in = np.array(means)
+
+    def _shuffled(self, state: State) -> State:
+        """Deal each variable's draws to other subjects, as no number of a stuck chain's cycles would."""
+        rng, outcome, conditions = np.random.default_rng(1), state.outcome, state.conditions.copy()
+        for imputer, rows, drawn in zip(self.imputers, self._rows, state.places, strict=False):
+            support, places = imputer.marker.support, rng.permutation(drawn)
+            conditions[rows, imputer.unknown] = support.features[:, places]
+            outcome = outcome.holding(
+                imputer.variable.name, support.values[places], imputer.unknown
+            )
+        return replace(state, outcome=outcome, conditions=conditions)
 
     def _turn(
         self,
@@ -190,7 +220,7 @@ class Chain:
             blocks = imputer.blocks(self._given(state, number))
             joint, params = joint.updated(blocks)
         if is_uncertain:
-            params = joint.perturbed(params, rng)
+            params = joint.perturbed(params, blocks, rng)
         support, unknown = imputer.marker.support, imputer.unknown
         uniforms, places, turns = (
             rng.random(len(unknown)),

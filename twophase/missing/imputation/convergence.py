@@ -18,7 +18,7 @@ from twophase.diagnostics.findings import Finding
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_TOLERABLE = 0.05
+TOLERABLE = 0.05
 _MOST_PLOTTED = 20
 
 
@@ -52,13 +52,12 @@ class Convergence(Stored, tag="convergence"):
     @property
     def finding(self) -> Finding:
         """The verdict."""
-        if self.memory.max() <= _TOLERABLE:
+        if self.memory.max() <= TOLERABLE:
             return Finding("chain", "The imputations do not depend on their starting values.")
         message = (
             f"After {counted(self.means.shape[1], 'cycle')}, the starting values still decide "
             f"{min(self.memory.max(), 1):.0%} of the variance of the draws of "
-            f"{self.names[self.memory.argmax()]!r}. Give more cycles=. If two variables nearly "
-            "determine each other, impute only one of them."
+            f"{self.names[self.memory.argmax()]!r}. Give more cycles=."
         )
         return Finding("chain", message, is_concern=True)
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from statsmodels.genmod import families
 
 from twophase._numerics.arrays import Floats
+from twophase._numerics.glm import is_linear
 from twophase.designs.base import Design
 from twophase.diagnostics.findings import Finding
-from twophase.missing.conditioning import check_selection
+from twophase.missing.conditioning import check_selection, unexplained
 from twophase.missing.imputation.chain import Chain
 from twophase.missing.imputation.predictors import ImputationPredictors
 from twophase.missing.imputation.template import ImputedCohort
 from twophase.missing.imputation.within_sample import as_cohort, matched_sets
+from twophase.missing.linear_errors import check_errors
 from twophase.models.base import Model
 from twophase.models.results import NotValidError
 from twophase.protocols.outcome_likelihood import OutcomeLikelihood
@@ -93,6 +95,27 @@ class ImputationData(Model):
         return likelihood.completed()
 
     def findings(self) -> list[Finding]:
+        """Check what the draws assume, and refuse on strong evidence against it."""
+        return [*self._selection_findings(), *self._error_findings()]
+
+    def _error_findings(self) -> list[Finding]:
+        if self.kind is None or not is_linear(self.kind.family):
+            return []
+        outcome = self.likelihood.model
+        response = outcome.endog - (0.0 if outcome.offset is None else outcome.offset)
+
+        @cache
+        def errors() -> tuple[Floats, Floats]:
+            completed = next(self.chain.at_estimates(1)).outcome.completed()
+            return unexplained(response, completed.exog.T), np.ones(len(response))
+
+        residuals = unexplained(response, self.predictors.values[1:])
+        used = self.require_formula().formula.columns
+        variables = (own for own in self.cohort.variables if own.name in used)
+        each = [check_errors(residuals, own.measured, errors, False) for own in variables]
+        return [max(each, key=lambda own: own.is_concern)]
+
+    def _selection_findings(self) -> list[Finding]:
         """Test whether a selection variable predicts the measured values, given all that is modelled.
 
         It does so only if selection used some variable that the imputation model lacks.

@@ -71,7 +71,6 @@ class Imputer:
         marker, own = Marker.begin(
             support, places, given.conditions[:, some], response[some], 1 - variable.known.mean()
         )
-        outcome = outcome.for_measured(variable.measured, ridge.center)
         objective, is_cheap = Objective(outcome, marker, weights), outcome.is_cheap(variable.name)
         joint = Joint(objective, is_cheap, ridge, np.append(ridge.center, own))
         check_size(outcome, variable.name, len(marker.bins.counts), len(given.conditions))

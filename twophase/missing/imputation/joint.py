@@ -24,6 +24,7 @@ _LONGEST_STEP, _SHORT_STEP = 5.0, 1.0  # in a slope, for an indicator or two sta
 _RIDGE, _FLAT = 1e-4, 1e-2  # shares of one subject's information
 _WIDEST_MASS = 2.0  # the error of a log mass; that of one subject's bin is usually 1
 _MOST_RENEWALS = 3
+_UNSURE, _MOST_DRAWS = 1.25, 100  # the error of a standardised slope
 _FADING = 1.5  # the growth in a variance over one step that suggests an infinite estimate
 
 
@@ -144,7 +145,7 @@ class Joint:
 
     def _search(self, blocks: Sequence[Block], is_rough: bool) -> Joint:
         """Far from the maximum, halve steps as needed. Near it, renew the baseline too."""
-        params, renewals, outcome = self.params, 0, self.objective.outcome
+        params, renewals = self.params, 0
         if self.near is not None and not is_rough:
             params, renewals = self._refreshed(blocks, params), 1
         at, before = self._point(blocks, None, params), np.full(self.objective.split, np.inf)
@@ -156,12 +157,12 @@ class Joint:
             variances = invert_information(at.information).diagonal()[: len(before)]
             is_near = decrement < _NEAR and max(longest, at.misfit.max()) <= _SHORT_STEP
             is_settled = decrement < _SETTLED and not (variances > _FADING * before).any()
-            if is_near and (is_rough or (is_settled and renewals >= outcome.fewest_refreshes)):
+            if is_near and (is_rough or (is_settled and renewals)):
                 return replace(
                     self, params=at.params + step, near=at, iterations=steps, converged=True
                 )
             before = variances
-            if is_near and renewals < max(_MOST_RENEWALS, outcome.fewest_refreshes):
+            if is_near and renewals < _MOST_RENEWALS:
                 at = self._point(blocks, None, self._refreshed(blocks, at.params + step))
                 renewals += 1
                 continue
@@ -236,8 +237,32 @@ class Joint:
         between = (lost[:, : bread.shape[1]] * bread).sum(axis=1) + ((lost @ self.root) ** 2).sum(1)
         return np.where(self.infinite, 0.0, between / (bread * basis).sum(axis=1))
 
-    def perturbed(self, params: Floats, rng: np.random.Generator) -> Floats:
-        """Draw parameters around an estimate."""
-        split, deviation = self.objective.split, self.root @ rng.standard_normal(len(params))
-        own = self.objective.outcome.perturb(params[:split], deviation[:split])
+    @cached_property
+    def _is_separated(self) -> bool:
+        """Whether a slope of the tilt is so unsure that the conditions may rule some values out."""
+        slopes = self.root[self.objective.masses.stop :]
+        return bool(((slopes**2).sum(axis=1) > _UNSURE**2).any())
+
+    def perturbed(
+        self, params: Floats, blocks: Sequence[Block], rng: np.random.Generator
+    ) -> Floats:
+        """Draw parameters around an estimate.
+
+        Under separation the likelihood is flat on one side and a cliff on the other, which its
+        curvature does not show. Draws that fall over the cliff are then made again.
+        """
+        objective, split = self.objective, self.objective.split
+        measured = [own for own in blocks if own.bins is not None]
+        top = objective.sums(measured, params, False).value if self._is_separated else None
+        for _ in range(_MOST_DRAWS):
+            deviation = self.root @ (deviates := rng.standard_normal(len(params)))
+            if top is None:
+                break
+            with np.errstate(all="ignore"):
+                fall = top - objective.sums(measured, params + deviation, False).value
+            if fall < deviates @ deviates + _NEAR:  # twice what the curvature says, and more
+                break
+        else:
+            return params
+        own = objective.outcome.perturb(params[:split], deviation[:split])
         return np.append(own, (params + deviation)[split:])

@@ -222,10 +222,6 @@ class MultipleImputation(ImputationData, tag="imputation model"):
         if cycles is not None:
             check_count("cycles", cycles, 1, MAX_CYCLES * 10)
         chain = self.chain
-        for obstacle in filter(
-            None, (own.joint.objective.outcome.obstacle for own in chain.imputers)
-        ):
-            raise ValueError(obstacle)
         doubts = [note for own in self.findings() for note in own.report(ImputationWarning)]
         if imputations is None:
             imputations = self._check_size(self._default_count())
@@ -300,9 +296,6 @@ class MultipleImputation(ImputationData, tag="imputation model"):
         solution.converged &= not convergence.finding.is_concern
         known = [*(self.design.notes if self.design else ()), *self.sample.notes]
         own = [note for note in example.notes if note not in known]
-        own += dict.fromkeys(
-            n for each in chain.imputers for n in each.joint.objective.outcome.notes
-        )
         solution.notes += [*own, *doubts, *self.predictors.notes]
         kind = PooledCoxPHResults if model.has_baseline else PooledResults
         analysis = at_pooled(example, pooled, solution.diverging)

@@ -20,7 +20,7 @@ from twophase._numerics.arrays import Floats
 from twophase._numerics.scaling import first_dependent, standardize
 from twophase._numerics.tilt.terms import is_indicator
 from twophase._storage.stored import Stored
-from twophase._support.messages import some
+from twophase._support.messages import some, without_levels
 from twophase.designs.base import Design
 from twophase.missing.conditioning import (
     Observed,
@@ -29,6 +29,7 @@ from twophase.missing.conditioning import (
     gather_conditions,
     unexplained,
 )
+from twophase.missing.imputation.recodings import refuse_locked_pairs, refuse_strata_of_gaps
 from twophase.missing.imputation.template import ImputedCohort, outcome_columns, refuse_gaps
 from twophase.models.base import Model
 from twophase.models.outcome_likelihood import columns_without
@@ -56,7 +57,7 @@ class ImputationPredictors(Stored, tag="imputation predictors"):
     @property
     def names(self) -> list[str]:
         """The variables, each once, without the levels of a category."""
-        return list(dict.fromkeys(re.sub(r"\[.*?\](?=:|$)", "", own) for own in self.columns[1:]))
+        return list(dict.fromkeys(map(without_levels, self.columns[1:])))
 
 
 def choose_predictors(
@@ -71,6 +72,11 @@ def choose_predictors(
     template = outcome.model
     measured = min((variable.measured for variable in cohort.variables), key=np.count_nonzero)
     for variable in cohort.variables:
+        if variable.name in independent:
+            raise ValueError(
+                f"independent= lists {variable.name!r}, but the imputed variables always predict "
+                "each other."
+            )
         if np.ptp(outcome.response[variable.measured]) == 0 < np.ptp(outcome.response):
             raise ValueError(
                 f"Everyone with a value of {variable.name!r} has the same outcome, so its effect "
@@ -89,6 +95,7 @@ def choose_predictors(
         own.append(Variable(CENSORING, (CENSORING,), early_exit[None]))
         if np.count_nonzero(early_exit[measured] > 0) < _FEWEST_CENSORED:
             independent = [*independent, CENSORING]
+    _refuse_recodings(cohort, selected, independent)
     is_vouched |= cohort.template.design is not None  # the weights stand for the rest
     declare = (
         "Name those variables in impute=, and pass check_selection=False to say that it has all."
@@ -100,13 +107,14 @@ def choose_predictors(
         weights = _beyond(np.log(template.sample.weights), np.vstack([rows, outcome.response]))
         rows, outcome_dependent = np.vstack([rows, weights]), {}
         names += ["the weights"] * len(weights)
-    kept = _independent(rows[:, measured])
-    if len(kept) < len(rows):
-        merged += [names[row] for row in np.setdiff1d(_independent(rows), kept).astype(np.intp)]
+    each = [estimable(rows[:, variable.measured]) for variable in cohort.variables]
+    kept, shared = sorted(set().union(*each)), set(range(len(rows))).intersection(*each)
+    if len(shared) < len(rows):
+        merged += [names[row] for row in estimable(rows) if row not in shared]
     used = list(dict.fromkeys(names[row] for row in kept))
-    if _MEASURED_PER_PREDICTOR * len(kept) > measured.sum():
+    if _MEASURED_PER_PREDICTOR * len(shared) > measured.sum():
         raise ValueError(
-            f"The imputation model has {len(kept):,} columns ({some(used)}) and only "
+            f"The imputation model has {len(shared):,} columns ({some(used)}) and only "
             f"{measured.sum():,} measured subjects. List in independent= the variables that are "
             "unrelated to those imputed, or use a smaller model."
         )
@@ -120,6 +128,19 @@ def choose_predictors(
         notes.append("Censoring is assumed unrelated to the imputed variables, given the others.")
     behind = ["Intercept", *(names[row] for row in kept)]
     return ImputationPredictors(_scaled(rows[kept]), behind, outcome_dependent, notes)
+
+
+def _refuse_recodings(cohort: ImputedCohort, selected: Selected, independent: list[str]) -> None:
+    variables, design = cohort.variables, selected.design
+    refuse_locked_pairs(variables)
+    if design is None:
+        return
+    strata, within_sample = selected.variables()[0], cohort.template.design is not None
+    if not within_sample:  # the gaps of an expensive variable follow the strata by design
+        outside = ~design.is_sampled[cohort.numbers]
+        variables = [own for own in variables if own.measured[outside].any()]
+        strata = [own for own in strata if own.name not in independent]
+    refuse_strata_of_gaps(variables, strata, within_sample)
 
 
 def _beyond(values: Floats, known: Floats) -> Floats:
@@ -198,7 +219,7 @@ def _named_variables(
     return [variable for variable in variables if variable.name not in outcome.covariates]
 
 
-def _independent(rows: Floats) -> list[int]:
+def estimable(rows: Floats) -> list[int]:
     """Return the rows that say something that the earlier ones and a constant do not."""
     scaled = standardize(rows)[0]
     gram, kept = scaled @ scaled.T / rows.shape[1], list(range(len(rows)))

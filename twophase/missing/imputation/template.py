@@ -231,7 +231,8 @@ def _read_targets(
     others = [own.text if isinstance(own, Formula) else own for own in given]
     parsed = [formula.parsed, *(parse_for(text, data) for text in others if isinstance(text, str))]
     factors = [factor for own in parsed for factor in own.factors]
-    outcome = outcome_columns(formula)
+    outcome, response = outcome_columns(formula), formula.parsed.response
+    auxiliaries = [factor for own in impute for factor in own.parsed.factors]
     targets: dict[str, str | None] = {}
     for own in impute:
         name, scale = read_target(own.parsed.response, own.text)
@@ -244,6 +245,13 @@ def _read_targets(
                 f"impute={own.text!r} uses {some(used)}, which is part of the outcome. Leave it out: "
                 "the outcome enters through the analysis model's likelihood, and is not imputed."
             )
+        if response is not None and name in formula.columns_of([response]):
+            raise ValueError(
+                f"{name!r} says when follow-up starts, and is not imputed. Leave out the rows that "
+                "lack it with subset=."
+            )
+        if scale is None and any(factor.categorized == name for factor in auxiliaries):
+            scale = "category"
         has_limit = name in limits if isinstance(limits, Mapping) else limits is not None
         needed = scale_in_model(name, factors, has_limit)
         targets[name] = needed if needed == "category" else scale or needed

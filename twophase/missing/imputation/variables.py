@@ -47,7 +47,7 @@ class ImputedVariable(Stored, tag="imputed variable"):
     ----------
     values : numbers, or positions in ``labels``; NaN where unmeasured or below the limit.
     labels : the categories, or None for a continuous variable.
-    is_number : whether the data holds it as numbers.
+    is_number, is_ordered : whether the data holds it as numbers, or as ordered categories.
     scale : "category"; or "linear", "root" or "log", on which a number is normal below its limit;
         or "auto" until one of those three is chosen.
     limit, below : each subject's detection limit (or minus infinity), and who is below it.
@@ -60,6 +60,7 @@ class ImputedVariable(Stored, tag="imputed variable"):
     scale: str
     limit: Floats
     below: Bools
+    is_ordered: bool = False
 
     @property
     def known(self) -> Bools:
@@ -96,7 +97,7 @@ class ImputedVariable(Stored, tag="imputed variable"):
         if self.labels[0] is False:
             flags = codes == 1
             return pd.arrays.BooleanArray(flags, gaps) if gaps.any() else flags
-        return pd.Categorical.from_codes(codes, self.labels)
+        return pd.Categorical.from_codes(codes, self.labels, self.is_ordered)
 
     def stand_ins(self, order: Ints) -> Floats:
         """Fill the gaps with the known values, in turn; ``order`` sorts the subjects by id."""
@@ -132,7 +133,10 @@ def scale_in_model(name: str, factors: Sequence[Expression], has_limit: bool) ->
         if name not in factor.values:
             continue
         if factor.is_call_of("strata") or factor.is_call_of("offset"):
-            raise ValueError(f"{factor.text} cannot use the imputed variable {name!r}.")
+            raise ValueError(
+                f"{factor.text} cannot use the imputed variable {name!r}. Make it a covariate, or "
+                "leave out the rows that lack it with subset=."
+            )
         if factor.categorized == name:
             return "category"
     calls = "log|log2|log10" + "|sqrt" * has_limit  # a measured zero has a root
@@ -183,7 +187,8 @@ def read_variable(
     own = _one_value_each(values, codes, subjects, name)
     own[censored] = np.nan
     scale = "category" if labels is not None else scale or "auto"
-    return ImputedVariable(name, own, labels, is_number, scale, limits, censored)
+    is_ordered = isinstance(column.dtype, pd.CategoricalDtype) and bool(column.dtype.ordered)
+    return ImputedVariable(name, own, labels, is_number, scale, limits, censored, is_ordered)
 
 
 def check_known(variable: ImputedVariable) -> None:

@@ -12,7 +12,8 @@ from statsmodels.duration.hazard_regression import PHReg
 from statsmodels.genmod import generalized_linear_model as sm_glm
 
 from twophase._numerics.arrays import Floats
-from twophase._support.messages import some
+from twophase._support.messages import some, without_levels
+from twophase._support.warnings import ConvergenceWarning, warn
 from twophase.designs.sample import Sample
 from twophase.diagnostics.findings import Finding
 from twophase.missing.pooling.hazards import RubinHazards
@@ -26,6 +27,8 @@ from twophase.protocols.estimator import Solution
 from twophase.protocols.outcome_likelihood import Refit
 from twophase.protocols.risk_model import is_fit, unwrapped
 
+_LEAST_OVERLAP = 0.7  # fits differ in size where a subset depends on an imputed variable
+
 
 class GivenModel(Model, tag="model of given fits"):
     """What some fits have in common. It holds no data."""
@@ -34,7 +37,7 @@ class GivenModel(Model, tag="model of given fits"):
     given_facts: dict[str, Any]
 
     def __init__(self, fit: Results | LikelihoodModelResults, names: list[str]) -> None:
-        size = int(fit.nobs) if isinstance(fit, Results) else len(fit.model.endog)
+        size = _size(fit)
         self.analysis_title, self.given_facts = type(fit.model).__name__, {}
         outcome, terms = str(fit.model.endog_names), None
         if isinstance(fit, Results):
@@ -78,6 +81,12 @@ class PooledFits(RubinResults, tag="pooled given fits"):
 
     given: list[Results]
     obstacle: str | None  # to predictions
+    positions: dict[str, list[int]]
+
+    @property
+    def term_positions(self) -> dict[str, list[int]]:
+        """The positions in ``params`` of each term's coefficients."""
+        return self.positions or super().term_positions
 
     def _predictor(self) -> Results:
         if self.obstacle is not None:
@@ -142,15 +151,20 @@ def pool(fits: Iterable[ResultsWrapper | LikelihoodResultsWrapper]) -> ResultsWr
     model = GivenModel(analysis or first, names)
     solution = Solution(model, pooled.estimates.mean(axis=0), np.nan)
     solution.diverging = withheld
-    solution.converged = all(own.converged for own in refits)
     model._report_failures(solution)
+    solution.converged = all(own.converged for own in refits)
+    if not solution.converged:
+        message = "Some of the fits did not converge; do not rely on these estimates."
+        solution.notes.append(warn(ConvergenceWarning, message))
     if not isinstance(first, Results):
         results = PooledFits(model, solution, pooled, None)
+        results.positions = _term_positions(names)
         results.given, results.obstacle = [], "Only twophase's own fits give pooled predictions."
         return results.wrapped()
     solution.notes += [note for note in first.notes if note not in solution.notes]
     kind = PooledHazardFits if isinstance(first, HazardFit) else PooledFits
     results = kind(model, solution, pooled, analysis)
+    results.positions = {}
     results.given, results.obstacle = given * (kind is PooledHazardFits), None
     if differing := _learnt_apart(given):
         results.obstacle = (
@@ -177,6 +191,12 @@ def _common_names(fits: list[object]) -> list[str]:
         own["coefficients"] = list(model.data.param_names)
         if isinstance(model, Model):
             own |= {"estimator": model.estimator, "family": model.kind and model.kind.description}
+            own["formula"] = model.terms and sorted(
+                f.text for f in model.terms.formula.parsed.factors
+            )
+            own["design"] = fit.facts.get("Design")
+        elif model.endog is None:
+            raise ValueError(f"Fit {number} has had its data removed. Pool before remove_data().")
         elif isinstance(model, sm_glm.GLM):
             own["family"] = type(model.family).__name__, type(model.family.link).__name__
         described.append(own)
@@ -185,7 +205,25 @@ def _common_names(fits: list[object]) -> list[str]:
                 f"The fits must be of one model, but differ in their {key}: fit 0 has "
                 f"{described[0].get(key)!r}, and fit {number} has {own[key]!r}."
             )
+    sizes = [_size(fit) for fit in fits]
+    if min(sizes) < _LEAST_OVERLAP * max(sizes):
+        raise ValueError(
+            f"The fits have from {min(sizes):,} to {max(sizes):,} rows, so they are not of the same "
+            "subjects. Rubin's rules are for completed copies of one data set, not for a meta-analysis."
+        )
     return [str(name) for name in described[0]["coefficients"]]
+
+
+def _term_positions(names: list[str]) -> dict[str, list[int]]:
+    """Group a statsmodels fit's coefficients by term; their levels are in brackets."""
+    positions: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        positions.setdefault(without_levels(name), []).append(place)
+    return positions
+
+
+def _size(fit: Results | LikelihoodModelResults) -> int:
+    return int(fit.nobs) if isinstance(fit, Results) else len(fit.model.endog)
 
 
 def _as_refit(fit: Results | LikelihoodModelResults) -> Refit:

@@ -13,18 +13,24 @@ from statsmodels.genmod import families
 from twophase._inputs.columns import Column, Columns
 from twophase._inputs.formulas.formula import Formula
 from twophase._inputs.rows import Rows
+from twophase._numerics.candidate_scores import normalize
+from twophase._numerics.sieve.fit import SieveFit
 from twophase._numerics.sieve.outcomes import Linear, Logistic
+from twophase._numerics.small_sample import TINY
 from twophase._support.messages import check_choice
 from twophase._support.warnings import SieveWarning
 from twophase.designs.base import Design
+from twophase.diagnostics.findings import Finding
 from twophase.missing.conditioning import Observed
+from twophase.missing.linear_errors import check_errors
 from twophase.missing.sieve.arrays import read_arrays
 from twophase.missing.sieve.base import SieveModel, SieveSolution, WeightedModel
-from twophase.missing.sieve.errors import check_errors
 from twophase.missing.sieve.results import SieveResults
 from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.model import GLM
 from twophase.models.glm.results import GLMResults
+
+_POINTS, _SUBJECTS = 64, 5000  # enough to see the errors' shape
 
 
 class SieveGLMResults(SieveResults, tag="sieve GLM fit"):
@@ -42,7 +48,7 @@ class SieveGLMResults(SieveResults, tag="sieve GLM fit"):
 
     def __init__(self, model: SieveGLM, solution: SieveSolution, *arguments: Any) -> None:
         if model.kind.has_scale and solution.converged:
-            solution.findings.append(own := check_errors(solution.fit))
+            solution.findings.append(own := _check_errors(solution.fit))
             solution.notes += own.report(SieveWarning)
         super().__init__(model, solution, *arguments)
         self.scale = solution.fit.sigma**2
@@ -174,6 +180,20 @@ class SieveGLM(SieveModel, tag="sieve GLM"):
 
     def _facts(self) -> dict[str, Any]:
         return {"Family": self.kind.description} | super()._facts()
+
+
+def _check_errors(fit: SieveFit) -> Finding:
+    """Judge the errors that each subject may have, given the outcome and the cheap data."""
+    likelihood = fit.sieve.likelihood
+    state = likelihood.state(fit.maximum.params)
+    point, counts = likelihood.problem.point, likelihood.pooled_masses(state)
+    subjects = np.arange(0, len(point), -(-len(point) // _SUBJECTS))
+    groups = np.array_split(np.arange(len(counts)), min(_POINTS, len(counts)))
+    points = np.array([own[len(own) // 2] for own in groups])
+    density, logs = likelihood.integrand(state, subjects, points)
+    weights = normalize(logs + np.log([counts[own].sum() + TINY for own in groups])[:, None])[0]
+    residuals, measured = (weights * density.score).sum(axis=0), point[subjects] >= 0
+    return check_errors(residuals, measured, lambda: (density.score.ravel(), weights.ravel()), True)
 
 
 def _read_family(family: Any) -> GLMFamily:

@@ -2,36 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 from scipy.special import digamma, gammaln, polygamma
 
-from twophase._numerics.arrays import Bools, Floats
-from twophase._numerics.candidate_scores import Derivatives, Linear, ScorePart, normalize
-from twophase._numerics.error_density import ErrorDensity, normality_pvalue, selection_pvalue
-from twophase._numerics.glm import is_linear, is_logistic, row_terms
-from twophase._numerics.small_sample import TINY
-from twophase.designs.chance import BEYOND_CHANCE
+from twophase._numerics.arrays import Floats
+from twophase._numerics.candidate_scores import Derivatives, Linear, ScorePart
+from twophase._numerics.glm import is_logistic, row_terms
 from twophase.models.glm.data import GLMData
 from twophase.models.outcome_likelihood import LinearOutcomeLikelihood
-from twophase.protocols.outcome_likelihood import Decoders, OutcomeLikelihood
+from twophase.protocols.outcome_likelihood import Decoders
 
 _LARGEST_ETA = 700.0
-_MOST_ERRORS = 20_000
-_REFRESHES = 4
-_FEWEST_UNMEASURED = 0.2  # a share of the cohort, under which the errors' shape does little
-_MOST_BLUR = 0.2  # past it, effects came out about a tenth too large
-_OWN_ERRORS = (
-    "The measured were chosen on the outcome, whose errors are not normal. So the imputations use "
-    "the errors' own distribution, as the cohort shows it."
-)
-_TOO_SHARP = (
-    "The measured were chosen on the outcome, and its errors are too far from normal for an effect of "
-    "this size to be carried to the outcomes that were seldom sampled. Transform the outcome (its "
-    "logarithm often serves), choose another family, or use weighting if the design has weights."
-)
-_NOT_NORMAL = 0.01  # a p-value
 
 
 class GLMOutcomeLikelihood(LinearOutcomeLikelihood[GLMData]):
@@ -66,18 +47,6 @@ class GLMOutcomeLikelihood(LinearOutcomeLikelihood[GLMData]):
         self._dispersion = model.dispersion(model.predict(params, which="linear"))
         start = model.standardized.from_params @ params
         return np.append(start, [0.0] * self._has_scale)
-
-    def for_measured(self, measured: Bools, params: Floats) -> OutcomeLikelihood[GLMData]:
-        """Let a linear model's errors have their own shape, if the measured were chosen on them."""
-        model = self.model
-        if not is_linear(model.family) or 1 - measured.mean() < _FEWEST_UNMEASURED:
-            return self
-        errors = model.endog - model.predict(self.basis @ params)
-        if selection_pvalue(errors, measured) > BEYOND_CHANCE:
-            return self
-        free = FreeErrorsLikelihood.__new__(FreeErrorsLikelihood)
-        vars(free).update(vars(self), unmeasured=1 - measured.mean())
-        return free
 
     def _terms(self, candidates: Linear, params: Floats) -> tuple[Floats, ...]:
         eta = candidates.predictor(params, self.model.offset)
@@ -125,64 +94,8 @@ class GLMOutcomeLikelihood(LinearOutcomeLikelihood[GLMData]):
         def information(weights: Floats) -> Floats:
             gram = candidates.gram(weights * curvature) * precision
             cross = candidates.sums(weights * scores).sum(axis=1)
-            return _with_scale(gram, cross, np.vdot(weights, finite) - bend * weights.sum())
+            own = np.vdot(weights, finite) - bend * weights.sum()
+            return np.block([[gram, -cross[:, None]], [-cross, own]])
 
         of_scale = ScorePart(size, slope - finite, np.ones((1, len(candidates.rows))))
         return Derivatives(value - loss, [*candidates.parts(scores), of_scale], information)
-
-
-class FreeErrorsLikelihood(GLMOutcomeLikelihood):
-    """A linear model whose errors are normal until the cohort shows them to have another shape."""
-
-    density: ErrorDensity | None = None
-    unmeasured: float
-
-    def _errors(self, candidates: Linear, params: Floats) -> Floats:
-        errors = self.response[candidates.rows] - candidates.predictor(params, self.model.offset)
-        return np.asarray(errors * np.sqrt(self._precision(params)))
-
-    def refresh(self, weighted: Iterable[tuple[Linear, Floats]], params: Floats) -> Floats:
-        """Estimate the errors' density again, at these coefficients."""
-        step = -(-len(self.response) // _MOST_ERRORS)
-        pairs = [
-            (self._errors(own, params)[:, ::step], weights[:, ::step]) for own, weights in weighted
-        ]
-        errors, weights = (np.hstack(own) for own in zip(*pairs, strict=True))
-        if self.density is None and normality_pvalue(errors.ravel(), weights.ravel()) > _NOT_NORMAL:
-            return params
-        before = errors**2 / 2 if self.density is None else self.density.terms(errors)[0]
-        log_prior = np.log(np.maximum(weights, TINY)) + before
-        self.density = ErrorDensity.fit(errors.ravel(), weights.ravel()).refined(errors, log_prior)
-        self.fewest_refreshes, self.notes = _REFRESHES, (_OWN_ERRORS,)
-        blur = self.density.blur(errors, weights, normalize(log_prior)[0])
-        self.obstacle = _TOO_SHARP if blur * self.unmeasured > _MOST_BLUR else None
-        return params
-
-    def loglike(self, candidates: Linear, params: Floats) -> Floats:
-        """Return each candidate's log density, less a constant."""
-        if self.density is None:
-            return super().loglike(candidates, params)
-        return -self.density.terms(self._errors(candidates, params))[0]
-
-    def derivatives(self, candidates: Linear, params: Floats) -> Derivatives:
-        """Return ``loglike`` with the derivatives of the whole log-likelihood."""
-        if self.density is None:
-            return super().derivatives(candidates, params)
-        errors, root = self._errors(candidates, params), np.sqrt(self._precision(params))
-        loss, scores, bends = self.density.terms(errors)
-        mixed = (bends * errors + scores) / 2
-
-        def information(weights: Floats) -> Floats:
-            gram = candidates.gram(weights * bends) * root**2
-            cross = candidates.sums(weights * mixed).sum(axis=1) * root
-            return _with_scale(gram, cross, np.vdot(weights, mixed * errors) / 2)
-
-        of_scale = ScorePart(
-            len(candidates), (1 - scores * errors) / 2, np.ones((1, len(errors.T)))
-        )
-        return Derivatives(-loss, [*candidates.parts(scores * root), of_scale], information)
-
-
-def _with_scale(gram: Floats, cross: Floats, own: float) -> Floats:
-    """Add the row and column of the log precision to the coefficients' information."""
-    return np.block([[gram, -cross[:, None]], [-cross, own]])
