@@ -81,14 +81,63 @@ def test_strata_that_were_recorded_apart_inform_the_gaps():
     assert (fit.imputed["smoker"] == full["smoker"][gaps].to_numpy()).mean() > 0.98
 
 
-@pytest.mark.parametrize("centre", ["a", "c"])
-def test_a_centre_that_lacks_a_covariate_takes_it_from_the_others(centre):
-    data = single(SIZE).assign(centre=np.resize(list("abc"), SIZE))
-    design = tp.CaseCohort(data, "event", "sub")
-    data = lacking(data, data["centre"] == centre, "z")
-    fit = imputing("cox", "x + z + centre", data, design, ["x ~ 1", "z"]).fit(10, rng=1)
-    assert abs(fit.imputed["z"].mean(axis=1)).max() < 0.3
-    assert "are merged in the imputation model: centre" in " ".join(fit.notes)
+def test_a_band_far_from_the_middle_is_found_too():
+    data, gaps = smokers()
+    data = lacking(data, gaps, "z").eval("high = z > 1.2")
+    design = tp.CaseCohort.draw(data, "event", fraction=0.2, strata="high", rng=1)
+    with pytest.raises(ValueError, match="'high', which seems to be made from 'z'"):
+        imputing("cox", "x + z", data, design, ["x ~ 1", "z"])
+
+
+def test_strata_that_only_predict_a_variable_may_hold_all_of_its_gaps():
+    wilms = tp.datasets.wilms()
+    design = tp.CaseCohort(wilms, "event", "subcohort", strata="local_unfavorable")
+    failed = (wilms["local_unfavorable"] == 1) & (wilms.index % 10 == 0)
+    gappy = lacking(wilms, failed, "unfavorable")
+    fit = imputing("cox", "unfavorable", gappy, design, "unfavorable", within_sample=True).fit(
+        5, rng=1
+    )
+    whole = complete("cox", "unfavorable", wilms, design=design).fit()
+    assert (abs(fit.params - whole.params) < 0.5 * whole.bse).all()
+
+
+def test_a_stratum_that_is_in_the_model_may_hold_all_of_the_gaps():
+    data, gaps = smokers()
+    data = lacking(data, gaps & (data["smoker"] == 1), "packyears")
+    design = tp.CaseCohort.draw(data, "event", fraction=0.2, strata="smoker", rng=1)
+    fit = imputing("cox", "x + smoker + packyears", data, design, ["x ~ 1", "packyears"]).fit(
+        3, rng=1
+    )
+    assert (fit.imputed["packyears"] > 0).mean() > 0.98
+
+
+def test_a_centre_that_lacks_a_covariate_has_a_wide_interval_and_harms_no_other():
+    full = single(SIZE).assign(centre=np.resize(list("abc"), SIZE))
+    data = lacking(full, full["centre"] == "c", "z")
+    fit = imputing("cox", "x + z + centre", data, None, "z").fit(30, rng=1, progress=False)
+    whole = complete("cox", "x + z + centre", full).fit()
+    assert fit.bse["centre[T.c]"] > 2 * whole.bse["centre[T.c]"]
+    assert (abs(fit.params - whole.params) < 1.5 * fit.bse).all()
+    assert "the effect of centre[T.c]" in " ".join(fit.notes)
+
+
+@pytest.mark.parametrize("shares", [(0.7, 0.03), (0.03, 0.7)])
+def test_a_linear_models_variance_may_differ_where_the_gaps_are(shares):
+    """With one variance for all, the effect would be off by a fifth or more."""
+    full, rng = single(20_000), np.random.default_rng(2)
+    noisy = full["grade"] == "iii"
+    full["y"] = 0.3 * full["x"] + rng.normal(0, np.where(noisy, 2, 1))
+    data = lacking(full, rng.random(len(full)) < np.where(noisy, *shares), "x")
+    fit = imputing("linear", "x + grade", data, None, "x").fit(10, rng=1, progress=False)
+    assert abs(fit.params["x"] / complete("linear", "x + grade", full).fit().params["x"] - 1) < 0.07
+
+
+def test_random_gaps_keep_the_least_squares_slope_of_an_outcome_that_multiplies():
+    full, rng = single(20_000), np.random.default_rng(2)
+    full["y"] = np.exp(0.3 * full["x"] + 0.3 * full["z"] + 0.6 * rng.normal(size=len(full)))
+    data = lacking(full, rng.random(len(full)) < 0.7, "x")
+    fit = imputing("linear", "x + z", data, None, "x").fit(10, rng=1, progress=False)
+    assert abs(fit.params["x"] / complete("linear", "x + z", full).fit().params["x"] - 1) < 0.08
 
 
 def test_ordered_categories_keep_their_order():

@@ -97,8 +97,13 @@ class OutcomeLikelihood(ABC, Generic[M]):
         """Fit the completed model, starting from some of these parameters."""
         return Refit.of(self.completed().solve(self.basis @ params), cov_type)
 
-    def refresh(self, weighted: Iterable[tuple[Any, Floats]], params: Floats) -> Floats:
-        """Update whatever is not among the parameters, given everyone's candidates and weights."""
+    def refresh(
+        self, weighted: Iterable[tuple[Any, Floats]], params: Floats, measured: Ints
+    ) -> Floats:
+        """Update whatever is not among the parameters, given everyone's candidates and weights.
+
+        The ``measured`` subjects have the variable that those are candidates of.
+        """
         return params
 
     def perturb(self, params: Floats, deviation: Floats) -> Floats:

@@ -21,7 +21,6 @@ from twophase.missing.imputation.convergence import TOLERABLE, Convergence
 from twophase.missing.imputation.imputer import Given, Imputer, check_size
 from twophase.missing.imputation.joint import Ridge
 from twophase.missing.imputation.objective import Block
-from twophase.missing.imputation.predictors import estimable
 from twophase.missing.imputation.support import FEWEST_BINS, Support
 from twophase.missing.imputation.tail import Tail
 from twophase.missing.imputation.variables import ImputedVariable
@@ -88,11 +87,6 @@ class Chain:
         supports = [Support.of(own, outcome.terms) for own in self.variables]
         for own, support in zip(self.variables, supports, strict=True):  # before any long work
             check_size(outcome, own.name, min(len(support.values), FEWEST_BINS), len(predictors))
-        # A level in which nobody has a variable, such as a centre that did not ask, joins another.
-        self._unseen = [
-            np.setdiff1d(np.arange(len(predictors)), estimable(predictors[:, own.measured]))
-            for own in self.variables
-        ]
         start = outcome.start(outcome.model.solve().params)
         state = State(outcome, self._lay_out(predictors, supports, order), (), start)
         for number, own in enumerate(self.variables):
@@ -130,9 +124,7 @@ class Chain:
         return np.vstack([standardise(predictors), *features])
 
     def _given(self, state: State, number: int) -> Given:
-        conditions = np.delete(
-            state.conditions, np.r_[self._unseen[number], self._rows[number]], axis=0
-        )
+        conditions = np.delete(state.conditions, self._rows[number], axis=0)
         if self._sets is not None:
             totals = group_sums(self._sets, state.conditions.T, self._sets.max() + 1).T
             others = np.maximum(np.bincount(self._sets) - 1, 1)[self._sets]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cache, cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from statsmodels.genmod import families
 
 from twophase._numerics.arrays import Floats
 from twophase._numerics.glm import is_linear
+from twophase._numerics.spread import relative_precision
 from twophase.designs.base import Design
 from twophase.diagnostics.findings import Finding
 from twophase.missing.conditioning import check_selection, unexplained
@@ -104,15 +105,20 @@ class ImputationData(Model):
         outcome = self.likelihood.model
         response = outcome.endog - (0.0 if outcome.offset is None else outcome.offset)
 
-        @cache
-        def errors() -> tuple[Floats, Floats]:
-            completed = next(self.chain.at_estimates(1)).outcome.completed()
-            return unexplained(response, completed.exog.T), np.ones(len(response))
+        cheap, each = self.predictors.values[1:], []
+        residuals = unexplained(response, cheap)
 
-        residuals = unexplained(response, self.predictors.values[1:])
-        used = self.require_formula().formula.columns
-        variables = (own for own in self.cohort.variables if own.name in used)
-        each = [check_errors(residuals, own.measured, errors, False) for own in variables]
+        def errors(scale: Floats | float) -> tuple[Floats, Floats]:
+            completed = next(self.chain.at_estimates(1)).outcome.completed()
+            return unexplained(response, completed.exog.T) * scale, np.ones(len(response))
+
+        for own in self.cohort.variables:
+            if own.name in self.require_formula().formula.columns:
+                precision = relative_precision(residuals**2, cheap, np.flatnonzero(own.measured))
+                scale = 1.0 if precision is None else np.sqrt(precision)
+                each.append(
+                    check_errors(residuals * scale, own.measured, partial(errors, scale), False)
+                )
         return [max(each, key=lambda own: own.is_concern)]
 
     def _selection_findings(self) -> list[Finding]:

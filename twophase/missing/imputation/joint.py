@@ -150,7 +150,11 @@ class Joint:
             params, renewals = self._refreshed(blocks, params), 1
         at, before = self._point(blocks, None, params), np.full(self.objective.split, np.inf)
         if not np.isfinite(at.value):
-            raise ValueError("The likelihood is not finite at the starting values.")
+            raise ValueError(
+                "The model gives some subjects an impossible mean, such as a risk over 1, at values "
+                "that they may be imputed. For risk ratios use family='poisson' with "
+                "fit(cov_type='robust'); otherwise choose a link that keeps the mean in its range."
+            )
         for steps in range(self.iterations + 1, self.iterations + _MAX_STEPS):
             step = at.step()
             decrement, longest = at.score @ step, np.abs(step * self._units).max()
@@ -179,7 +183,8 @@ class Joint:
             (block.candidates, normalize(objective.log_weights(block, params))[0])
             for block in blocks
         )
-        own = objective.outcome.refresh(weighted, params[: objective.split])
+        measured = np.concatenate([own.subjects for own in blocks if own.bins is not None])
+        own = objective.outcome.refresh(weighted, params[: objective.split], measured)
         return np.append(own, params[objective.split :])
 
     def updated(self, blocks: Sequence[Block]) -> tuple[Joint, Floats]:

@@ -95,7 +95,7 @@ def choose_predictors(
         own.append(Variable(CENSORING, (CENSORING,), early_exit[None]))
         if np.count_nonzero(early_exit[measured] > 0) < _FEWEST_CENSORED:
             independent = [*independent, CENSORING]
-    _refuse_recodings(cohort, selected, independent)
+    _refuse_recodings(cohort, selected, {n for each in own for n in each.sources}, independent)
     is_vouched |= cohort.template.design is not None  # the weights stand for the rest
     declare = (
         "Name those variables in impute=, and pass check_selection=False to say that it has all."
@@ -107,19 +107,24 @@ def choose_predictors(
         weights = _beyond(np.log(template.sample.weights), np.vstack([rows, outcome.response]))
         rows, outcome_dependent = np.vstack([rows, weights]), {}
         names += ["the weights"] * len(weights)
-    each = [estimable(rows[:, variable.measured]) for variable in cohort.variables]
-    kept, shared = sorted(set().union(*each)), set(range(len(rows))).intersection(*each)
-    if len(shared) < len(rows):
-        merged += [names[row] for row in estimable(rows) if row not in shared]
+    distinct = _independent(rows)
+    seen = [set(_independent(rows[:, variable.measured])) for variable in cohort.variables]
+    unseen = [row for row in distinct if not all(row in each for each in seen)]
+    # The model's own columns stay, with slopes from the prior, so that their errors show the doubt.
+    guessed = [row for row in unseen if names[row] in outcome.covariates]
+    kept = [row for row in distinct if row in guessed or any(row in each for each in seen)]
+    merged += [names[row] for row in unseen if row not in kept]
     used = list(dict.fromkeys(names[row] for row in kept))
-    if _MEASURED_PER_PREDICTOR * len(shared) > measured.sum():
+    if _MEASURED_PER_PREDICTOR * len(kept) > measured.sum():
         raise ValueError(
-            f"The imputation model has {len(shared):,} columns ({some(used)}) and only "
+            f"The imputation model has {len(kept):,} columns ({some(used)}) and only "
             f"{measured.sum():,} measured subjects. List in independent= the variables that are "
             "unrelated to those imputed, or use a smaller model."
         )
     sentences = {
         "Levels with few measured subjects are merged in the imputation model: {}.": merged,
+        "An imputed variable is wholly missing where it would show the effect of {}. The data say "
+        "little of that coefficient.": [names[row] for row in guessed],
         "Selection used {}, which involves the outcome and so is not a predictor. Any other variable "
         "behind it must be named in impute=.": list(outcome_dependent),
     }
@@ -130,12 +135,16 @@ def choose_predictors(
     return ImputationPredictors(_scaled(rows[kept]), behind, outcome_dependent, notes)
 
 
-def _refuse_recodings(cohort: ImputedCohort, selected: Selected, independent: list[str]) -> None:
+def _refuse_recodings(
+    cohort: ImputedCohort, selected: Selected, named: set[str], independent: list[str]
+) -> None:
+    """Take a variable of the design that the user has ``named`` as recorded in its own right."""
     variables, design = cohort.variables, selected.design
     refuse_locked_pairs(variables)
     if design is None:
         return
-    strata, within_sample = selected.variables()[0], cohort.template.design is not None
+    strata = [own for own in selected.variables()[0] if own.name not in named]
+    within_sample = cohort.template.design is not None
     if not within_sample:  # the gaps of an expensive variable follow the strata by design
         outside = ~design.is_sampled[cohort.numbers]
         variables = [own for own in variables if own.measured[outside].any()]
@@ -219,7 +228,7 @@ def _named_variables(
     return [variable for variable in variables if variable.name not in outcome.covariates]
 
 
-def estimable(rows: Floats) -> list[int]:
+def _independent(rows: Floats) -> list[int]:
     """Return the rows that say something that the earlier ones and a constant do not."""
     scaled = standardize(rows)[0]
     gram, kept = scaled @ scaled.T / rows.shape[1], list(range(len(rows)))

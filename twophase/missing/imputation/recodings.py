@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import permutations
+from itertools import permutations, product
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from scipy.stats import rankdata
 
-from twophase._numerics.arrays import Bools, Floats, Ints
+from twophase._numerics.arrays import Floats, Ints
 from twophase.designs.chance import BEYOND_CHANCE
 from twophase.missing.conditioning import Variable
 from twophase.missing.imputation.variables import ImputedVariable
 
-_DETERMINED, _BANDED = 0.9, 0.5  # shares of a variance; two bands of a normal variable have 0.64
-_FEW_TOGETHER = 0.02  # of the subjects
+_DETERMINED = 0.9  # a share of the variance
+_FEW_TOGETHER = 0.05  # of the subjects; an effect shrinks by somewhat less than this share
 _MOST_BANDS, _FEWEST_IN_BAND = 40, 10
 
 
@@ -31,12 +33,12 @@ def refuse_locked_pairs(variables: Sequence[ImputedVariable]) -> None:
         codes = other.values[both]
         if other.labels is None:
             codes = (rankdata(codes, "min") - 1) * bands // len(codes)
-        if _explained(own, both, codes.astype(np.intp)) > _DETERMINED:
+        if _explained(own.values[both], codes.astype(np.intp)) > _DETERMINED:
             raise ValueError(
                 f"{other.name!r} all but determines {own.name!r}, or one of its levels, and "
                 f"{neither.sum():,} subjects lack both, so they cannot be drawn in turn. Impute one "
                 "column that holds both, and derive the other in the formula, as in "
-                "'packyears + I(packyears > 0)'."
+                "'packyears + I(packyears > 0)'; or keep only one of them in the model."
             )
 
 
@@ -45,32 +47,46 @@ def refuse_strata_of_gaps(
 ) -> None:
     """Refuse sampling strata that were made from a variable after its gaps arose.
 
-    Such strata tell its value where it is known, and put the others in levels of their own choosing.
+    Such strata sort its known values exactly, and put all who lack one on one side or apart.
     """
-    for strata, own in ((strata, own) for strata in selection for own in variables):
+    for strata, own in product(selection, variables):
         if strata.codes is None or own.measured.all():
             continue
-        share = np.isin(strata.codes, strata.codes[~own.measured]).mean()
-        is_confined = share ** np.count_nonzero(~own.measured) < BEYOND_CHANCE
-        if is_confined and _explained(own, own.known, strata.codes[own.known]) > _BANDED:
+        codes, lacking = strata.codes[own.known], strata.codes[~own.measured]
+        sides = _sides(own, codes)
+        # A stratum of one subject is on one side of anything, and so does not count.
+        sizes = np.bincount(sides, 1 - 1 / np.bincount(codes)[codes])
+        has_gaps = np.bincount(sides, np.isin(codes, lacking)) > 0
+        is_large = sizes >= _FEWEST_IN_BAND
+        spared = (is_large & ~has_gaps)[sides].mean()
+        if is_large.sum() > 1 and (1 - spared) ** len(lacking) < BEYOND_CHANCE:
             remedy = (
-                "Impute in the whole cohort, or keep the gaps as a category of their own."
+                "keep the gaps as a category of their own, or impute in the whole cohort"
                 if within_sample
-                else f"If it was made from the model's covariates alone, pass independent="
-                f"{strata.name!r}; name any other variable behind it in impute=."
+                else f"pass independent={strata.name!r}, and name in impute= anything else behind it"
             )
             raise ValueError(
-                f"Selection used {strata.name!r}, which seems to be made from {own.name!r}: it tells "
-                "that variable where it is known, and only some of its levels have gaps. Everyone "
-                f"with a gap would be given those levels' values. {remedy}"
+                f"Selection used {strata.name!r}, which seems to be made from {own.name!r}: it sorts "
+                "the known values exactly, and only some of its levels have gaps. Everyone with a gap "
+                f"would be given those levels' values. If it was, {remedy}. If it was recorded apart, "
+                "say so by naming it on the right of a formula in impute=."
             )
 
 
-def _explained(variable: ImputedVariable, among: Bools, codes: Ints) -> float:
-    """Return the share of variance between some groups: of a number, or the most of any common level."""
-    values = variable.values[among]
+def _sides(variable: ImputedVariable, codes: Ints) -> Ints:
+    """Group the known subjects as finely as splits no stratum, no value and no range of a number."""
+    places = np.unique(variable.values[variable.known], return_inverse=True)[1]
+    size, lowest = places.max() + 1, np.full(codes.max() + 1, places.max())
+    np.minimum.at(lowest, codes, places)
     if variable.labels is None:
-        return _between(rankdata(values), codes)
+        crossing = np.cumsum(np.bincount(lowest[codes], minlength=size) - np.bincount(places))
+        return np.asarray(np.append(0, np.cumsum(crossing == 0))[places])
+    links = coo_array((np.ones(len(places)), (lowest[codes], places)), (size, size))
+    return np.asarray(connected_components(links, directed=False)[1][places])
+
+
+def _explained(values: Floats, codes: Ints) -> float:
+    """Return the most that some groups explain of the variance of any common level."""
     levels, counts = np.unique(values, return_counts=True)
     common = levels[np.minimum(counts, len(values) - counts) >= _FEWEST_IN_BAND]
     return max((_between(1.0 * (values == level), codes) for level in common), default=0.0)

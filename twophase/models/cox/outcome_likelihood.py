@@ -73,9 +73,11 @@ class CoxOutcomeLikelihood(LinearOutcomeLikelihood[CoxData]):
         """Return the standardized coefficients, and take their Breslow estimate as the baseline."""
         rows = np.arange(len(self._event))
         own = Linear(self._exog * self._scale + self._shift, {}, 1, rows, None)
-        return self.refresh([(own, np.ones((1, len(rows))))], params / self._scale[:, 0])
+        return self.refresh([(own, np.ones((1, len(rows))))], params / self._scale[:, 0], rows)
 
-    def refresh(self, weighted: Iterable[tuple[Linear, Floats]], params: Floats) -> Floats:
+    def refresh(
+        self, weighted: Iterable[tuple[Linear, Floats]], params: Floats, measured: Ints
+    ) -> Floats:
         """Take a step of EM in the baseline's jumps."""
         size = len(self._scale)
         sums = np.empty((1 + size, len(self._event)))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 from scipy.special import digamma, gammaln, polygamma
 
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Floats, Ints
 from twophase._numerics.candidate_scores import Derivatives, Linear, ScorePart
-from twophase._numerics.glm import is_logistic, row_terms
+from twophase._numerics.glm import is_linear, is_logistic, row_terms
+from twophase._numerics.spread import relative_precision
 from twophase.models.glm.data import GLMData
 from twophase.models.outcome_likelihood import LinearOutcomeLikelihood
 from twophase.protocols.outcome_likelihood import Decoders
@@ -39,6 +42,7 @@ class GLMOutcomeLikelihood(LinearOutcomeLikelihood[GLMData]):
         self._standardize(basis, basis.diagonal(), shift, int(self._has_scale))
         self.response, self.degrees = model.endog, len(model.endog)
         self._dispersion = 1.0
+        self._relative: Floats | None = None  # each subject's precision, where they differ
         self._signs = 1 - 2 * model.endog if is_logistic(model.family) else None
 
     def start(self, params: Floats) -> Floats:
@@ -48,12 +52,30 @@ class GLMOutcomeLikelihood(LinearOutcomeLikelihood[GLMData]):
         start = model.standardized.from_params @ params
         return np.append(start, [0.0] * self._has_scale)
 
+    def refresh(
+        self, weighted: Iterable[tuple[Linear, Floats]], params: Floats, measured: Ints
+    ) -> Floats:
+        """Let a linear model's variance follow the covariates, since a noisy outcome tells less."""
+        if not (is_linear(self.model.family) and self.covariates):
+            return params
+        squares = np.empty(len(self.response))
+        for own, weights in weighted:
+            errors = self.response[own.rows] - own.predictor(params, self.model.offset)
+            squares[own.rows] = (weights * errors**2).sum(axis=0)
+        self._relative = relative_precision(
+            squares, np.array([*self.covariates.values()]), measured
+        )
+        return params
+
     def _terms(self, candidates: Linear, params: Floats) -> tuple[Floats, ...]:
         eta = candidates.predictor(params, self.model.offset)
         outcomes = np.tile(self.response[candidates.rows], len(eta))
         with np.errstate(all="ignore"):
             terms = row_terms(self.model.family, outcomes, eta.ravel())
         loss, scores, curvature = (own.reshape(eta.shape) for own in terms[:3])
+        if self._relative is not None:
+            own = self._relative[candidates.rows]
+            loss, scores, curvature = loss * own, scores * own, curvature * own
         if not np.isfinite(loss.sum()):  # a link that leaves the mean's range at some candidates
             possible = np.isfinite(loss)
             loss = np.where(possible, loss, np.inf)
