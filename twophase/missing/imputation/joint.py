@@ -18,7 +18,7 @@ from twophase.missing.imputation.objective import Block, Information, Objective,
 from twophase.models.base import Model
 from twophase.protocols.outcome_likelihood import OutcomeLikelihood
 
-_MAX_STEPS = 60
+_MAX_STEPS = 200  # the mass of a far outlier moves by short steps
 _NEAR, _SETTLED = 10.0, 0.05  # squared distances to the maximum, in standard errors
 _LONGEST_STEP, _SHORT_STEP = 5.0, 1.0  # in a slope, for an indicator or two standard deviations
 _RIDGE, _FLAT = 1e-4, 1e-2  # shares of one subject's information
