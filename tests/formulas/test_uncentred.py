@@ -20,8 +20,10 @@ def test_every_model(name, terms):
     last = len(raw.model.terms.names) - 1
     error = centred.bse.iloc[last]
     if "imputed" in name:  # the draws differ, so the models that they come from are compared
-        joints = raw.model.joint, centred.model.joint
-        estimates = [(own.outcome.basis @ own.params[: own.split])[last] for own in joints]
+        joints = [own.model.chain.imputers[0].joint for own in (raw, centred)]
+        estimates = [
+            (j.objective.outcome.basis @ j.params[: j.objective.split])[last] for j in joints
+        ]
         assert_allclose(*estimates, rtol=0, atol=0.1 * error)  # the default's Monte Carlo error
     else:
         assert_allclose(raw.params.iloc[last], centred.params.iloc[last], rtol=0, atol=0.01 * error)

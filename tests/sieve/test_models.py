@@ -1,6 +1,7 @@
 """The sieve models against TwoPhaseReg, plain EM and the full cohort."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -319,10 +320,12 @@ def test_a_missing_curve_warns_only_where_it_misleads_the_sieve():
         ).fit()
 
     full = tp.GLM.from_formula("y ~ x + z1", data).fit().params["x"]
-    unchecked = fit("x + z1", few, sieve="bs(z1, df=6)")
+    with pytest.warns(tp.SieveWarning, match="errors are not normal"):  # the curve skews them
+        unchecked = fit("x + z1", few, sieve="bs(z1, df=6)")
     assert unchecked.params["x"] - full > 3 * unchecked.bse["x"]
-    with pytest.warns(tp.SieveWarning, match=r"model lacks \(.*curve.* z1"):
+    with pytest.warns(tp.SieveWarning) as caught:
         fit("x + z1", few)
+    assert any(re.search(r"model lacks \(.*curve.* z1", str(own.message)) for own in caught)
     mended = fit("x + z1 + I(z1**2)", few)
     assert abs(mended.params["x"] - 0.5) < 3 * mended.bse["x"]
     # The curve confounds the full cohort's estimate too, and that is not the sieve's doing.

@@ -30,7 +30,7 @@ def check_errors(
     errors: Callable[[], tuple[Floats, Floats]],
     uses_unmeasured: bool,
 ) -> Finding:
-    """Refuse errors that are beyond chance of a shape that may distort an effect.
+    """Judge whether the errors have a shape that may distort an effect.
 
     The ``residuals`` hold the marker's part. ``errors`` gives values without it, and their weights.
     A fit ``uses_unmeasured`` if their outcomes count towards the marker's effect. Skewness can then
@@ -57,9 +57,14 @@ def check_errors(
         "can put the effect far off. Transform the outcome (its logarithm or its normal scores often "
         f"serve), choose another family, or use {remedy}."
     )
-    if pvalue < BEYOND_CHANCE:
-        raise ValueError(message)
     return Finding("errors", message, is_concern=True, pvalue=pvalue)
+
+
+def unless_refused(finding: Finding) -> Finding:
+    """Raise the message of ``check_errors`` if its evidence is beyond chance."""
+    if finding.pvalue < BEYOND_CHANCE:
+        raise ValueError(finding.message)
+    return finding
 
 
 def _distortion(standard: Floats, measured: Bools) -> tuple[float, float]:

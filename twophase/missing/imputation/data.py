@@ -17,7 +17,7 @@ from twophase.missing.imputation.chain import Chain
 from twophase.missing.imputation.predictors import ImputationPredictors
 from twophase.missing.imputation.template import ImputedCohort
 from twophase.missing.imputation.within_sample import as_cohort, matched_sets
-from twophase.missing.linear_errors import check_errors
+from twophase.missing.linear_errors import check_errors, unless_refused
 from twophase.models.base import Model
 from twophase.models.results import NotValidError
 from twophase.protocols.outcome_likelihood import OutcomeLikelihood
@@ -119,7 +119,7 @@ class ImputationData(Model):
                 each.append(
                     check_errors(residuals * scale, own.measured, partial(errors, scale), False)
                 )
-        return [max(each, key=lambda own: own.is_concern)]
+        return [max(map(unless_refused, each), key=lambda own: own.is_concern)]
 
     def _selection_findings(self) -> list[Finding]:
         """Test whether a selection variable predicts the measured values, given all that is modelled.

@@ -22,7 +22,7 @@ from twophase._support.warnings import SieveWarning
 from twophase.designs.base import Design
 from twophase.diagnostics.findings import Finding
 from twophase.missing.conditioning import Observed
-from twophase.missing.linear_errors import check_errors
+from twophase.missing.linear_errors import check_errors, unless_refused
 from twophase.missing.sieve.arrays import read_arrays
 from twophase.missing.sieve.base import SieveModel, SieveSolution, WeightedModel
 from twophase.missing.sieve.results import SieveResults
@@ -48,7 +48,7 @@ class SieveGLMResults(SieveResults, tag="sieve GLM fit"):
 
     def __init__(self, model: SieveGLM, solution: SieveSolution, *arguments: Any) -> None:
         if model.kind.has_scale and solution.converged:
-            solution.findings.append(own := _check_errors(solution.fit))
+            solution.findings.append(own := unless_refused(_check_errors(solution.fit)))
             solution.notes += own.report(SieveWarning)
         super().__init__(model, solution, *arguments)
         self.scale = solution.fit.sigma**2
@@ -59,6 +59,13 @@ class SieveGLMResults(SieveResults, tag="sieve GLM fit"):
                 "A weighted fit does not need that; where the design has weights, see "
                 "compare_with_weighted()."
             )
+
+    def _own_checks(self) -> tuple[list[Finding], list[pd.DataFrame]]:
+        findings, tables = super()._own_checks()
+        findings = [own for own in findings if own.check != "errors"]  # a reopened fit lacks it
+        if self.model.kind.has_scale and self.converged:
+            findings.append(_check_errors(self.solution.fit))
+        return findings, tables
 
     @property
     def ratio_name(self) -> str | None:  # type: ignore[override]
