@@ -1,7 +1,6 @@
 """The sieve models against TwoPhaseReg, plain EM and the full cohort."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -323,9 +322,8 @@ def test_a_missing_curve_warns_only_where_it_misleads_the_sieve():
     with pytest.warns(tp.SieveWarning, match="errors are not normal"):  # the curve skews them
         unchecked = fit("x + z1", few, sieve="bs(z1, df=6)")
     assert unchecked.params["x"] - full > 3 * unchecked.bse["x"]
-    with pytest.warns(tp.SieveWarning) as caught:
+    with pytest.warns(tp.SieveWarning, match=r"model lacks \(.*curve.* z1"):
         fit("x + z1", few)
-    assert any(re.search(r"model lacks \(.*curve.* z1", str(own.message)) for own in caught)
     mended = fit("x + z1 + I(z1**2)", few)
     assert abs(mended.params["x"] - 0.5) < 3 * mended.bse["x"]
     # The curve confounds the full cohort's estimate too, and that is not the sieve's doing.

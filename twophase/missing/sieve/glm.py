@@ -25,6 +25,7 @@ from twophase.missing.conditioning import Observed
 from twophase.missing.linear_errors import check_errors, unless_refused
 from twophase.missing.sieve.arrays import read_arrays
 from twophase.missing.sieve.base import SieveModel, SieveSolution, WeightedModel
+from twophase.missing.sieve.checks import MISFIT
 from twophase.missing.sieve.results import SieveResults
 from twophase.models.glm.family import GLMFamily
 from twophase.models.glm.model import GLM
@@ -47,7 +48,9 @@ class SieveGLMResults(SieveResults, tag="sieve GLM fit"):
     model: SieveGLM
 
     def __init__(self, model: SieveGLM, solution: SieveSolution, *arguments: Any) -> None:
-        if model.kind.has_scale and solution.converged:
+        # A curve that the model lacks skews the errors too, and is then the cause to name.
+        lacks_term = any(own.check == MISFIT and own.is_concern for own in solution.findings)
+        if model.kind.has_scale and solution.converged and not lacks_term:
             solution.findings.append(own := unless_refused(_check_errors(solution.fit)))
             solution.notes += own.report(SieveWarning)
         super().__init__(model, solution, *arguments)
