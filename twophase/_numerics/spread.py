@@ -11,9 +11,7 @@ from twophase._numerics.tilt.terms import independent_rows, standardise
 
 _UNEQUAL = 1e-3  # a p-value
 _SLIGHT = 0.05  # a share of the variance, and about that of the effect which it would cost
-_WIDEST = (
-    2.5  # a log variance's distance from the typical one, so that no subject outweighs the rest
-)
+_WIDEST = 2.5  # of a log variance from the typical one, so that no subject outweighs the rest
 
 
 def relative_precision(squares: Floats, covariates: Floats, measured: Ints) -> Floats | None:

@@ -28,6 +28,7 @@ def check_errors(
     residuals: Floats,
     measured: Bools,
     errors: Callable[[], tuple[Floats, Floats]],
+    *,
     uses_unmeasured: bool,
 ) -> Finding:
     """Judge whether the errors have a shape that may distort an effect.
@@ -44,14 +45,19 @@ def check_errors(
         return harmless
     values, weights = errors()
     change, excess = _distortion((residuals - residuals.mean()) / residuals.std(), measured)
-    pvalue, remedy = selection if change > _FAR_OFF else 1.0, "weighting if the design has weights"
+    by_selection = selection < DOUBTFUL and change > _FAR_OFF
     # The marker's part lowers the excess information by the cube of this share.
     share = residuals.var() * weights.sum() / (weights @ values**2)
-    if uses_unmeasured and min(excess, 1) * (1 - measured.mean()) / (3 * share**3) > _FAR_OFF:
-        pvalue, remedy = 0.0, remedy if pvalue < DOUBTFUL else "MultipleImputation or weighting"
-    pvalue = max(pvalue, _normality_pvalue(values, weights))
+    pull = min(excess, 1) * (1 - measured.mean()) / (3 * share**3)
+    in_any_sample = uses_unmeasured and pull > _FAR_OFF
+    if not (by_selection or in_any_sample):
+        return harmless
+    pvalue = max(0.0 if in_any_sample else selection, _normality_pvalue(values, weights))
     if pvalue >= DOUBTFUL:
         return harmless
+    remedy = (
+        "weighting if the design has weights" if by_selection else "MultipleImputation or weighting"
+    )
     message = (
         "The outcome's errors are not normal. This fit takes them as normal, which in this sample "
         "can put the effect far off. Transform the outcome (its logarithm or its normal scores often "

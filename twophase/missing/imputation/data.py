@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import cache, cached_property
 
 import numpy as np
 from statsmodels.genmod import families
 
-from twophase._numerics.arrays import Floats
+from twophase._numerics.arrays import Bools, Floats
 from twophase._numerics.glm import is_linear
 from twophase._numerics.spread import relative_precision
 from twophase.designs.base import Design
@@ -104,21 +104,23 @@ class ImputationData(Model):
             return []
         outcome = self.likelihood.model
         response = outcome.endog - (0.0 if outcome.offset is None else outcome.offset)
-
-        cheap, each = self.predictors.values[1:], []
+        cheap = self.predictors.values[1:]
         residuals = unexplained(response, cheap)
 
-        def errors(scale: Floats | float) -> tuple[Floats, Floats]:
+        @cache
+        def errors() -> Floats:
             completed = next(self.chain.at_estimates(1)).outcome.completed()
-            return unexplained(response, completed.exog.T) * scale, np.ones(len(response))
+            return unexplained(response, completed.exog.T)
 
-        for own in self.cohort.variables:
-            if own.name in self.require_formula().formula.columns:
-                precision = relative_precision(residuals**2, cheap, np.flatnonzero(own.measured))
-                scale = 1.0 if precision is None else np.sqrt(precision)
-                each.append(
-                    check_errors(residuals * scale, own.measured, partial(errors, scale), False)
-                )
+        def check(measured: Bools) -> Finding:
+            precision = relative_precision(residuals**2, cheap, np.flatnonzero(measured))
+            scale, ones = 1.0 if precision is None else np.sqrt(precision), np.ones(len(response))
+            return check_errors(
+                residuals * scale, measured, lambda: (errors() * scale, ones), uses_unmeasured=False
+            )
+
+        used = self.require_formula().formula.columns
+        each = [check(own.measured) for own in self.cohort.variables if own.name in used]
         return [max(map(unless_refused, each), key=lambda own: own.is_concern)]
 
     def _selection_findings(self) -> list[Finding]:

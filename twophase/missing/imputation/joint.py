@@ -24,7 +24,8 @@ _LONGEST_STEP, _SHORT_STEP = 5.0, 1.0  # in a slope, for an indicator or two sta
 _RIDGE, _FLAT = 1e-4, 1e-2  # shares of one subject's information
 _WIDEST_MASS = 2.0  # the error of a log mass; that of one subject's bin is usually 1
 _MOST_RENEWALS = 3
-_UNSURE, _MOST_DRAWS = 1.25, 100  # the error of a standardised slope
+_UNSURE = 1.25  # the error of a standardised slope
+_MOST_DRAWS = 100
 _FADING = 1.5  # the growth in a variance over one step that suggests an infinite estimate
 
 
@@ -251,23 +252,31 @@ class Joint:
     def perturbed(
         self, params: Floats, blocks: Sequence[Block], rng: np.random.Generator
     ) -> Floats:
-        """Draw parameters around an estimate.
+        """Draw parameters around an estimate. The ``blocks`` are those that it is of."""
+        deviation: Floats | None
+        if self._is_separated:
+            deviation = self._likely_deviation(params, blocks, rng)
+        else:
+            deviation = self.root @ rng.standard_normal(len(params))
+        if deviation is None:
+            return params
+        split = self.objective.split
+        own = self.objective.outcome.perturb(params[:split], deviation[:split])
+        return np.append(own, (params + deviation)[split:])
 
-        Under separation the likelihood is flat on one side and a cliff on the other, which its
-        curvature does not show. Draws that fall over the cliff are then made again.
+    def _likely_deviation(
+        self, params: Floats, blocks: Sequence[Block], rng: np.random.Generator
+    ) -> Floats | None:
+        """Draw until the likelihood agrees with its curvature; None if it never does.
+
+        Under separation it is flat on one side and a cliff on the other, which that does not show.
         """
-        objective, split = self.objective, self.objective.split
         measured = [own for own in blocks if own.bins is not None]
-        top = objective.sums(measured, params, False).value if self._is_separated else None
+        top = self.objective.sums(measured, params, False).value
         for _ in range(_MOST_DRAWS):
             deviation = self.root @ (deviates := rng.standard_normal(len(params)))
-            if top is None:
-                break
             with np.errstate(all="ignore"):
-                fall = top - objective.sums(measured, params + deviation, False).value
+                fall = top - self.objective.sums(measured, params + deviation, False).value
             if fall < deviates @ deviates + _NEAR:  # twice what the curvature says, and more
-                break
-        else:
-            return params
-        own = objective.outcome.perturb(params[:split], deviation[:split])
-        return np.append(own, (params + deviation)[split:])
+                return np.asarray(deviation)
+        return None

@@ -65,7 +65,8 @@ class SieveGLMResults(SieveResults, tag="sieve GLM fit"):
 
     def _own_checks(self) -> tuple[list[Finding], list[pd.DataFrame]]:
         findings, tables = super()._own_checks()
-        findings = [own for own in findings if own.check != "errors"]  # a reopened fit lacks it
+        # A reopened fit lacks this check, and must list it in the same place.
+        findings = [own for own in findings if own.check != "errors"]
         if self.model.kind.has_scale and self.converged:
             findings.append(_check_errors(self.solution.fit))
         return findings, tables
@@ -203,7 +204,9 @@ def _check_errors(fit: SieveFit) -> Finding:
     density, logs = likelihood.integrand(state, subjects, points)
     weights = normalize(logs + np.log([counts[own].sum() + TINY for own in groups])[:, None])[0]
     residuals, measured = (weights * density.score).sum(axis=0), point[subjects] >= 0
-    return check_errors(residuals, measured, lambda: (density.score.ravel(), weights.ravel()), True)
+    return check_errors(
+        residuals, measured, lambda: (density.score.ravel(), weights.ravel()), uses_unmeasured=True
+    )
 
 
 def _read_family(family: Any) -> GLMFamily:
